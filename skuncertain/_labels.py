@@ -1,0 +1,110 @@
+"""Class labels, and the columns that they stand for."""
+
+from numbers import Real
+
+import numpy as np
+from sklearn.utils import assert_all_finite, column_or_1d
+
+from ._typing import Array, Data
+
+
+def as_labels(y: Data, name: str = "y") -> Array:
+    """Return one class label a row, as a flat array."""
+    if y is None:
+        raise ValueError(
+            f"This call requires {name} to be passed, but the target {name} is None."
+        )
+    labels = np.asarray(y)
+    if labels.dtype.kind == "U" and isinstance(y, list | tuple):
+        labels = np.asarray(y, dtype=object)  # NumPy would read a NaN as "nan"
+    if labels.ndim == 0 or labels.shape[1:] not in [(), (1,)]:
+        raise ValueError(
+            f"{name} should be a 1d array of class labels; got shape {labels.shape}. "
+            "Multilabel targets are not supported. For one-hot rows, pass "
+            f"{name}.argmax(axis=1)."
+        )
+    labels = column_or_1d(labels, warn=True) if labels.size else labels.ravel()
+    if labels.dtype == object:
+        kinds = set(map(type, labels))
+        if all(issubclass(kind, Real | np.bool_) for kind in kinds):
+            labels = np.array(labels.tolist())
+        elif not all(issubclass(kind, str) for kind in kinds):
+            raise ValueError(
+                f"{name} has missing labels or labels of mixed types: "
+                f"{sorted(kind.__name__ for kind in kinds)}. Give every row a label, "
+                "all strings or all numbers."
+            )
+    if labels.dtype.kind == "f":
+        assert_all_finite(labels, input_name=name)
+        if (labels != np.round(labels)).any():
+            raise ValueError(
+                f"Unknown label type: {name} is continuous. Pass class labels."
+            )
+    return labels
+
+
+def check_label_list(labels: Data, name: str = "labels") -> Array:
+    """Return the labels that a user gave to the columns, in their order."""
+    labels = as_labels(labels, name)
+    if len(np.unique(labels)) < len(labels):
+        raise ValueError(f"{name} holds a label twice: {preview(labels)}.")
+    return labels
+
+
+def find_columns(y: Array, labels: Array) -> Array:
+    """Return the position in `labels` of each item of `y`, or -1 if it has none."""
+    position = {label: column for column, label in enumerate(labels.tolist())}
+    present = np.unique(y)
+    columns = np.array([position.get(label, -1) for label in present.tolist()], int)
+    return columns[np.searchsorted(present, y)]
+
+
+def encode(y: Array, labels: Array) -> Array:
+    """Return the position in `labels` of each item of `y`, which must have one."""
+    columns = find_columns(y, labels)
+    if (columns < 0).any():
+        raise ValueError(
+            f"y has labels that the model does not know: "
+            f"{preview(np.unique(y[columns < 0]))}. Its classes are {preview(labels)}."
+        )
+    return columns
+
+
+def are_column_numbers(y: Array, n_columns: int) -> bool:
+    """Tell whether each label is a number that could be the index of a column."""
+    return y.dtype.kind in "biuf" and y.min() >= 0 and y.max() < n_columns
+
+
+def column_numbers(n_columns: int, like: Array) -> Array:
+    """Return 0, 1, ... in the dtype of the labels `like`, if it can hold them."""
+    numbers = np.arange(n_columns)
+    cast = numbers.astype(like.dtype)
+    return cast if (cast == numbers).all() else numbers
+
+
+def column_labels(y: Array, n_columns: int, labels: Data = None) -> Array:
+    """Return the label of each column of scores, refusing to guess."""
+    if labels is not None:
+        labels = check_label_list(labels)
+        if len(labels) != n_columns:
+            raise ValueError(
+                f"Got {len(labels)} labels for {n_columns} classes; give one label a "
+                "class, in the order of the columns."
+            )
+        return labels
+    present = np.unique(y)
+    if len(present) == n_columns:
+        return present
+    if are_column_numbers(present, n_columns) and (n_columns == 2 or present[0] == 0):
+        return column_numbers(n_columns, present)
+    raise ValueError(
+        f"The scores are for {n_columns} classes, but the true labels are "
+        f"{preview(present)}, so it is not clear which column is which. Pass `labels`, "
+        "one for each class in the order of the columns, such as `model.classes_`."
+    )
+
+
+def preview(labels: Array) -> str:
+    """Format labels for a message, shortening a long list."""
+    shown = ", ".join(map(repr, labels[:10].tolist()))
+    return f"[{shown}{', ...' if len(labels) > 10 else ''}]"

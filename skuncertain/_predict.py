@@ -1,0 +1,126 @@
+"""Uncertainty from a model that does not forward `predict_uncertainty`."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+from sklearn.utils.validation import check_is_fitted
+
+from ._compose import final_step, transform
+from ._inspect import make_reader
+from ._measures import Chunk, get_measure
+from ._reader import Streaming, collect, has_samples
+from ._torch.nets import is_net
+from ._torch.rows import check_rows, count_rows
+from ._typing import Array, Data, Estimator
+from ._validation import import_optional
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def predict_uncertainty(model: Estimator, X: Data, *, measure: str = "auto") -> Array:
+    """Return one uncertainty a row, reaching through pipelines and searches.
+
+    Parameters
+    ----------
+    model : estimator
+        A fitted classifier with `predict_proba`, on its own or inside a `Pipeline`, a
+        fitted search or a `FrozenEstimator`.
+    X : array-like, sparse matrix, frame, dict or Dataset
+        Rows in any form that the model takes.
+    measure : str, default="auto"
+        See :meth:`MCDropoutClassifier.predict_uncertainty`.
+
+    Returns
+    -------
+    uncertainty : ndarray of shape (n_samples,)
+        Never negative; higher means less sure.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from sklearn.decomposition import PCA
+    >>> from sklearn.pipeline import make_pipeline
+    >>> from skuncertain import MCDropoutClassifier, predict_uncertainty
+    >>> X, y = load_iris(return_X_y=True)
+    >>> model = make_pipeline(PCA(2), MCDropoutClassifier(random_state=0)).fit(X, y)
+    >>> predict_uncertainty(model, X).shape
+    (150,)
+    """
+    _check_model(model)
+    reducer = get_measure(measure, has_samples(model))
+    X = check_rows(X)
+    return collect(_stream(model, X)[1], count_rows(X), reducer)[0]
+
+
+def predict_frame(
+    model: Estimator, X: Data, *, measure: str = "auto"
+) -> "pd.DataFrame":
+    """Return predictions, probabilities and uncertainty, from one round of passes.
+
+    Parameters
+    ----------
+    model : estimator
+        A fitted classifier with `predict_proba`, on its own or inside a `Pipeline`, a
+        fitted search or a `FrozenEstimator`.
+    X : array-like, sparse matrix, frame, dict or Dataset
+        Rows in any form that the model takes.
+    measure : str, default="auto"
+        See :meth:`MCDropoutClassifier.predict_uncertainty`.
+
+    Returns
+    -------
+    frame : pandas.DataFrame
+        With X's index, and the columns `prediction`, `probability_<class>` for each
+        class and `uncertainty`.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_breast_cancer
+    >>> from skuncertain import MCDropoutClassifier, predict_frame
+    >>> X, y = load_breast_cancer(return_X_y=True, as_frame=True)
+    >>> model = MCDropoutClassifier(random_state=0).fit(X, y)
+    >>> list(predict_frame(model, X))
+    ['prediction', 'probability_0', 'probability_1', 'uncertainty']
+    """
+    pandas = import_optional("pandas", extra="pandas")
+    final = _check_model(model)
+    reducer = get_measure(measure, has_samples(model))
+    index = X.index if isinstance(X, pandas.DataFrame | pandas.Series) else None
+    X = check_rows(X)
+    classes, chunks = _stream(model, X)
+    log_proba, uncertainty = collect(
+        chunks, count_rows(X), lambda chunk: chunk.log_proba, reducer
+    )
+    if isinstance(final, Streaming) or is_net(final):
+        prediction = classes[log_proba.argmax(axis=1)]
+    else:  # it may have a decision threshold of its own
+        prediction = final.predict(transform(model, X))
+    proba = np.exp(log_proba).T
+    columns = {
+        f"probability_{label}": p for label, p in zip(classes, proba, strict=True)
+    }
+    return pandas.DataFrame(
+        {"prediction": prediction, **columns, "uncertainty": uncertainty}, index=index
+    )
+
+
+def _check_model(model: Estimator) -> Estimator:
+    """Return the final step of a fitted, probabilistic model."""
+    final = final_step(model)
+    check_is_fitted(final)
+    if not (
+        hasattr(final, "predict_proba")
+        and (is_net(final) or hasattr(final, "classes_"))
+    ):
+        raise TypeError(
+            "model must be a classifier with predict_proba, or a pipeline or a search "
+            f"with refit that ends in one; got {type(final).__name__}."
+        )
+    return final
+
+
+def _stream(model: Estimator, X: Data) -> tuple[Array, Iterator[Chunk]]:
+    reader = make_reader(model, X)
+    return reader.labels, reader.stream(X, reader.labels)

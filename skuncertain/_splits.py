@@ -1,0 +1,74 @@
+"""Choosing the rows that a model must not train on."""
+
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from sklearn.model_selection import GroupShuffleSplit, StratifiedGroupKFold, check_cv
+
+from ._typing import Array, Data
+from ._validation import check_fraction
+
+Split = tuple[Array, Array]
+
+
+def is_holdout(cv: Any) -> bool:
+    """Tell whether `cv` asks for one holdout, and check it if so."""
+    if not isinstance(cv, Real) or isinstance(cv, Integral):
+        return False
+    check_fraction(float(cv), "A float cv, the share of rows to hold out,")
+    return True
+
+
+def stratified_holdout(y: Array, fraction: float, rng: np.random.RandomState) -> Split:
+    """Hold out a share of each class, leaving it at least one row to train on.
+
+    scikit-learn's splitter refuses a class with one row, which real tables have.
+    """
+    _, codes, counts = np.unique(y, return_inverse=True, return_counts=True)
+    ends = np.cumsum(counts)
+    quotas = np.minimum(np.diff(np.round(ends * fraction), prepend=0), counts - 1)
+    order = np.lexsort((rng.permutation(len(y)), codes))
+    rank_in_class = np.arange(len(y)) - np.repeat(ends - counts, counts)
+    held = np.zeros(len(y), dtype=bool)
+    held[order] = rank_in_class < np.repeat(quotas, counts)
+    return np.flatnonzero(~held), np.flatnonzero(held)
+
+
+def make_holdout(
+    fraction: float, y: Array, groups: Data, rng: np.random.RandomState
+) -> Split:
+    """Split the rows once: by group if there are groups, else by class."""
+    if groups is None:
+        train, held = stratified_holdout(y, fraction, rng)
+    else:
+        splitter = GroupShuffleSplit(1, test_size=fraction, random_state=rng)
+        train, held = next(splitter.split(y, groups=groups))
+    if len(held) < 2:
+        raise ValueError(
+            f"Too few rows to split: cv={fraction} of n_samples={len(y)} holds out "
+            f"{len(held)}. Use more rows or a larger cv, or wrap a trained net in "
+            "FrozenEstimator."
+        )
+    return train, held
+
+
+def make_folds(cv: Any, X: Data, y: Array, groups: Data) -> list[Split]:
+    """Return the splits of an int, a splitter or an iterable of splits."""
+    if isinstance(cv, str):
+        raise ValueError(
+            f"cv must be a float, an int, a splitter or a list of splits; got {cv!r}. "
+            "For a net that is already trained, wrap it in FrozenEstimator."
+        )
+    if groups is not None and (cv is None or isinstance(cv, Integral)):
+        cv = StratifiedGroupKFold(5 if cv is None else cv)
+    positions = np.arange(len(y))
+    # Splitters may read a table's values, but cannot count a dict's rows.
+    rows = X if hasattr(X, "shape") else positions
+    splits = check_cv(cv, y, classifier=True).split(rows, y, groups)
+    folds = [(positions[train], positions[test]) for train, test in splits]
+    if not folds:
+        raise ValueError("cv gave no splits. Pass a list: a generator runs only once.")
+    if any(np.isin(test, train).any() for train, test in folds):
+        raise ValueError("A split of cv has the same row in its train and test sets.")
+    return folds

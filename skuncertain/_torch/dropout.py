@@ -1,0 +1,222 @@
+"""Every kind of dropout, rewritten to take its mask from outside.
+
+Under `torch.inference_mode`, a dispatch mode sees whole operators such as `dropout`,
+`lstm` and `scaled_dot_product_attention`, however the module reached them and before
+a device picks a fused kernel that would draw its own random numbers.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .masks import Shape, Site
+
+# SELU's limit for large negative input, which alpha dropout gives a dropped unit.
+_SELU_FLOOR = -1.7580993408473766
+
+
+def enable_dropout(module: nn.Module) -> None:
+    """Put a module in training mode, apart from the layers that track statistics."""
+    module.train()
+    for layer in module.modules():
+        names = "".join(kind.__name__ for kind in type(layer).__mro__).lower()
+        has_buffers = next(layer.buffers(recurse=False), None) is not None
+        # `weight_u` marks the hook form of spectral normalisation.
+        is_norm = has_buffers and ("norm" in names or hasattr(layer, "weight_u"))
+        if is_norm or isinstance(layer, torch.jit.ScriptModule):
+            layer.training = False
+
+
+def named_arguments(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """Return all of an operator's arguments by name, defaults included."""
+    schema = func._schema.arguments
+    named = {argument.name: argument.default_value for argument in schema}
+    return named | dict(zip(named, args, strict=False)) | kwargs
+
+
+class FixedDropout(TorchDispatchMode):
+    """Run one forward pass with masks from `draw`. It affects only its own thread.
+
+    Attributes
+    ----------
+    shapes : list of shapes
+        The shape of each draw so far.
+    muted_noise : bool
+        Whether the module asked for Gaussian noise, and got its mean.
+    """
+
+    def __init__(self, draw: Callable[[Site], Tensor]) -> None:
+        super().__init__()
+        self._draw = draw
+        self.shapes: list[Shape] = []
+        self.muted_noise = False
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = func.overloadpacket.__name__
+        rewrite = _REWRITES.get(name.removesuffix("_"))
+        if rewrite is None:
+            if torch.Tag.nondeterministic_seeded in func.tags:
+                raise ValueError(
+                    f"In training mode the module calls torch's {name}, a random "
+                    "operation that is not dropout, so its passes cannot be fixed. "
+                    "Move augmentation and sampling out of the module's forward."
+                )
+            return func(*args, **kwargs)
+        result = rewrite(self, func, named_arguments(func, args, kwargs))
+        if result is None:  # this call is not random
+            return func(*args, **kwargs)
+        return args[0].copy_(result) if name.endswith("_") else result
+
+    def mask(
+        self, like: Tensor, shape: Any, keep: float | None, scale: float = 1.0
+    ) -> Tensor:
+        """Make the next draw; see `Site`."""
+        dtype = like.dtype if like.is_floating_point() else torch.float32
+        site = Site(len(self.shapes), tuple(shape), keep, scale, dtype, like.device)
+        self.shapes.append(site.shape)
+        return self._draw(site)
+
+    def dropout_mask(self, like: Tensor, shape: Any, p: float) -> Tensor:
+        return self.mask(like, shape, 1 - p, 1 / (1 - p) if p < 1 else 0.0)
+
+
+def _dropout(mode: FixedDropout, func: Any, a: dict[str, Any]) -> Tensor | None:
+    x = a["input"] if "input" in a else a["self"]
+    p, name = a["p"], func.overloadpacket.__name__
+    if not a["train"] or p == 0 or x.numel() == 0:
+        return None
+    shape = (*x.shape[:2], *[1] * (x.ndim - 2)) if "feature" in name else x.shape
+    if "alpha" not in name or p == 1:
+        return x * mode.dropout_mask(x, shape, p)
+    gain = ((1 - p) * (1 + p * _SELU_FLOOR**2)) ** -0.5
+    kept = (x - _SELU_FLOOR) * mode.mask(x, shape, 1 - p, gain)
+    return kept + gain * (1 - p) * _SELU_FLOOR
+
+
+def _native_dropout(mode: FixedDropout, func: Any, a: dict[str, Any]) -> Any:
+    if a["train"] is False:
+        return None
+    x = a["input"]
+    mask = mode.dropout_mask(x, x.shape, a["p"])
+    return x * mask, (mask != 0).expand_as(x)
+
+
+def _recurrent(mode: FixedDropout, func: Any, a: dict[str, Any]) -> Any:
+    """Run a stack of recurrent layers one at a time, with dropout between them."""
+    n_layers, p = a["num_layers"], a["dropout"]
+    if not a["train"] or p == 0 or n_layers == 1:
+        return None
+    source = "data" if "data" in a else "input"  # packed sequences have `data`
+    x, is_lstm = a[source], isinstance(a["hx"], list | tuple)
+    starts = [state.chunk(n_layers) for state in (a["hx"] if is_lstm else [a["hx"]])]
+    n_weights = len(a["params"]) // n_layers
+    ends = []
+    for layer in range(n_layers):
+        if layer and source == "input":
+            x = x * mode.dropout_mask(x, x.shape, p)
+        elif layer:
+            # Draw as if padded, so that a time step's mask ignores the other rows.
+            present = torch.arange(int(a["batch_sizes"][0])) < a["batch_sizes"][:, None]
+            shape = (*present.shape, x.shape[1])
+            x = x * mode.dropout_mask(x, shape, p).expand(shape)[present.to(x.device)]
+        states = [start[layer] for start in starts]
+        one_layer = {
+            source: x,
+            "hx": states if is_lstm else states[0],
+            "params": a["params"][layer * n_weights : (layer + 1) * n_weights],
+            "num_layers": 1,
+            "dropout": 0.0,
+            "train": False,
+        }
+        x, *end = func(*(a | one_layer).values())
+        ends.append(end)
+    return x, *map(torch.cat, zip(*ends, strict=True))
+
+
+def _attention(mode: FixedDropout, func: Any, a: dict[str, Any]) -> Tensor | None:
+    if a["dropout_p"] == 0:
+        return None
+    query, key, value, allowed = a["query"], a["key"], a["value"], a["attn_mask"]
+    if a.get("enable_gqa"):
+        key, value = (
+            t.repeat_interleave(query.size(-3) // t.size(-3), -3) for t in (key, value)
+        )
+    scale = query.size(-1) ** -0.5 if a["scale"] is None else a["scale"]
+    scores = (query * scale) @ key.transpose(-2, -1)
+    if a["is_causal"]:
+        allowed = query.new_ones(scores.shape[-2:], dtype=torch.bool).tril()
+    if allowed is None:
+        weights = scores.softmax(-1)
+    else:
+        if allowed.dtype == torch.bool:
+            allowed = query.new_zeros(allowed.shape).masked_fill(~allowed, -math.inf)
+        weights = (scores + allowed).softmax(-1)
+        # Like torch, give zeros to a query that may attend to nothing.
+        weights.masked_fill_(allowed.isneginf().all(-1, keepdim=True), 0)
+    return (
+        weights.mul_(mode.dropout_mask(weights, weights.shape, a["dropout_p"])) @ value
+    )
+
+
+def _blank(a: dict[str, Any]) -> Tensor:
+    """Return an empty tensor like the one that a sampling operator would return."""
+    options = {"dtype": a.get("dtype"), "device": a.get("device")}
+    if "size" in a:
+        return torch.empty(a["size"], **options)
+    like = [
+        a[name] for name in ("self", "mean", "std") if isinstance(a.get(name), Tensor)
+    ]
+    return torch.empty_like(like[0], **options)
+
+
+def _bernoulli(mode: FixedDropout, func: Any, a: dict[str, Any]) -> Tensor:
+    blank, keep = _blank(a), a.get("p", a["self"])
+    if isinstance(keep, Tensor):
+        return blank.copy_(mode.mask(blank, blank.shape, None) < keep)
+    return blank.copy_(mode.mask(blank, blank.shape, keep))
+
+
+def _uniform(mode: FixedDropout, func: Any, a: dict[str, Any]) -> Tensor:
+    blank, low, high = _blank(a), a.get("from", 0), a.get("to", 1)
+    return blank.copy_(low + mode.mask(blank, blank.shape, None) * (high - low))
+
+
+def _normal(mode: FixedDropout, func: Any, a: dict[str, Any]) -> Tensor:
+    mode.muted_noise = True
+    return _blank(a).zero_() + a.get("mean", 0)
+
+
+def _rrelu(mode: FixedDropout, func: Any, a: dict[str, Any]) -> Tensor:
+    return torch.nn.functional.leaky_relu(a["self"], (a["lower"] + a["upper"]) / 2)
+
+
+# By operator name; the in-place form of each is covered too.
+_REWRITES = {
+    "dropout": _dropout,
+    "feature_dropout": _dropout,
+    "alpha_dropout": _dropout,
+    "feature_alpha_dropout": _dropout,
+    "native_dropout": _native_dropout,
+    "lstm": _recurrent,
+    "gru": _recurrent,
+    "rnn_tanh": _recurrent,
+    "rnn_relu": _recurrent,
+    "scaled_dot_product_attention": _attention,
+    # Hand-made masks.
+    "bernoulli": _bernoulli,
+    "rand": _uniform,
+    "rand_like": _uniform,
+    "uniform": _uniform,
+    # Random, but not dropout.
+    "normal": _normal,
+    "randn": _normal,
+    "randn_like": _normal,
+    "rrelu": _rrelu,
+}

@@ -1,0 +1,158 @@
+"""The random numbers of the passes, as a function of a seed and a position.
+
+A row's masks are defined by running that row alone: the n-th draw of the forward pass
+(a *site*) gives each element a number that depends on the seed, n, the pass and the
+element's coordinates. No generator is involved, so the numbers are the same on any
+device, in any thread and with any NumPy or torch. Saved models hold only the seed:
+changing the arithmetic here changes their predictions.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._typing import Array
+
+Shape = tuple[int, ...]
+
+_N_ORDERS = 64
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def _mix(values: Array) -> Array:
+    """Hash 64-bit integers, with the constants of SplitMix64."""
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))
+
+
+def _stream(key: Array, length: int) -> Array:
+    return _mix(key + np.arange(1, length + 1, dtype=np.uint64) * _GOLDEN)
+
+
+class Uniforms:
+    """Uniform 32-bit integers, stratified over the passes.
+
+    Over the passes, an element visits evenly spaced values in a random order, all
+    shifted by a random offset. So it is dropped in `p * n_passes` passes, give or take
+    one, while the offsets make the elements of any one pass independent. The orders
+    are rotations of a few shared ones, which lets a pass be drawn alone.
+    """
+
+    def __init__(self, seed: int, n_passes: int) -> None:
+        self.n_passes = n_passes
+        order_key, self._key = _stream(np.array([seed], np.uint64), 2)[:, None]
+        keys = _stream(order_key, _N_ORDERS * n_passes).reshape(_N_ORDERS, n_passes)
+        ranks = np.argsort(keys, axis=1).astype(np.int64)
+        self._orders = np.tile((ranks << 32) // n_passes, 2).astype(np.uint32).ravel()
+        self._elements: dict[int, tuple[Array, Array]] = {}
+
+    def draw(self, site: int, shape: Shape, index: int) -> Array:
+        """Return the numbers of one site in pass `index`."""
+        if site not in self._elements or self._elements[site][0].shape != shape:
+            self._elements[site] = self._hash_elements(site, shape)
+        start, offset = self._elements[site]
+        return self._orders[index:].take(start) + offset
+
+    def _hash_elements(self, site: int, shape: Shape) -> tuple[Array, Array]:
+        # Axes count from the end and coordinate 0 adds nothing. So an element keeps
+        # its number when a sequence is padded, or a leading axis is squeezed away.
+        keys = _stream(_mix(self._key + np.uint64(site)), len(shape) + 1)
+        code = keys[:1]
+        for axis, length in enumerate(reversed(shape)):
+            steps = _stream(keys[axis + 1 : axis + 2], length)
+            code = code + (steps - steps[:1]).reshape(-1, *[1] * axis)
+        code = _mix(code)
+        choice = (code >> np.uint64(32)).astype(np.int64) % (_N_ORDERS * self.n_passes)
+        start = choice + choice // self.n_passes * self.n_passes
+        return start, code.astype(np.uint32)
+
+
+class Site(NamedTuple):
+    """One random draw of a forward pass."""
+
+    number: int  # how many draws came before it
+    shape: Shape
+    keep: float | None  # chance of `scale` against 0; None asks for uniform numbers
+    scale: float
+    dtype: torch.dtype
+    device: torch.device
+
+
+class RowsNotFound(Exception):
+    """A batch's draws are not one row's draws, repeated."""
+
+
+class Masks:
+    """Gives every row of a batch the masks that it would get alone.
+
+    Parameters
+    ----------
+    uniforms : Uniforms
+    n_rows : int
+        Rows in the batch.
+    alone : list of shapes
+        The shape of each site when one row runs alone. The axis that is `n_rows` times
+        as long in the batch holds the rows.
+    rows_first : bool
+        Where that axis folds rows with something else, such as time, whether each
+        row's entries are consecutive.
+
+    Attributes
+    ----------
+    guessed : bool
+        Whether shapes alone did not prove where the rows are.
+    """
+
+    def __init__(
+        self,
+        uniforms: Uniforms,
+        n_rows: int = 1,
+        alone: list[Shape] | None = None,
+        rows_first: bool = True,
+    ) -> None:
+        self.uniforms = uniforms
+        self.n_rows = n_rows
+        self.alone = alone or []
+        self.rows_first = rows_first
+        self.guessed = False
+
+    def draw(self, site: Site, index: int) -> Tensor:
+        """Return the values of a site in pass `index`, broadcastable to its shape."""
+        shape, folded_axis = self._shape_of_one_row(site)
+        numbers = self.uniforms.draw(site.number, shape, index)
+        if site.keep is None:
+            values = (numbers >> 8) / 2**24  # below 1 in float32 too
+        else:
+            values = (numbers < np.int64(round(site.keep * 2**32))) * site.scale
+        if folded_axis is not None and self.rows_first:
+            values = np.concatenate([values] * self.n_rows, axis=folded_axis)
+        elif folded_axis is not None:
+            values = np.repeat(values, self.n_rows, axis=folded_axis)
+        values = values if site.shape else values.reshape(())
+        return torch.from_numpy(values).to(site.device, site.dtype)
+
+    def _shape_of_one_row(self, site: Site) -> tuple[Shape, int | None]:
+        shape = site.shape or (1,)
+        if self.n_rows == 1:
+            return shape, None
+        if site.number >= len(self.alone) or len(self.alone[site.number]) > len(shape):
+            raise RowsNotFound
+        alone = (1,) * (len(shape) - len(self.alone[site.number]))
+        alone += self.alone[site.number]
+        if alone == shape:  # a mask on weights, say
+            self.guessed = True
+            return shape, None
+        axes = [a for a, length in enumerate(alone) if shape[a] == length * self.n_rows]
+        if len(axes) != 1:
+            raise RowsNotFound
+        (axis,) = axes
+        is_folded = alone[axis] > 1
+        self.guessed |= is_folded
+        return (
+            *shape[:axis],
+            alone[axis],
+            *shape[axis + 1 :],
+        ), axis if is_folded else None

@@ -1,0 +1,295 @@
+"""A skorch classifier for tables that needs no torch code.
+
+Saved models name the classes and functions of this file, so they must keep their
+import paths.
+"""
+
+import copy
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from numbers import Integral, Real
+from typing import Any, Self
+
+import numpy as np
+import torch
+from scipy import sparse
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils import Tags, check_consistent_length, check_scalar
+from sklearn.utils.validation import validate_data
+from skorch import NeuralNetClassifier
+from skorch.callbacks import Callback
+from skorch.dataset import Dataset
+from skorch.utils import data_from_dataset
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Subset
+
+from .._labels import as_labels, check_label_list, encode
+from .._splits import stratified_holdout
+from .._typing import Array, Data, RandomState
+from .inputs import as_tensor
+from .rows import is_dataset
+from .seeding import draw_seed, seeded
+
+_SMALL_TABLE = 200
+
+
+class MLP(nn.Module):
+    """Standardise the columns, then apply dense layers with dropout."""
+
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(
+        self,
+        n_features: int,
+        n_classes: int,
+        hidden: int | Sequence[int],
+        dropout: float,
+    ) -> None:
+        super().__init__()
+        widths = [n_features, *np.atleast_1d(hidden).tolist()]
+        for width in widths[1:]:
+            check_scalar(width, "module__hidden", Integral, min_val=1)
+        check_scalar(
+            dropout,
+            "module__dropout",
+            Real,
+            min_val=0,
+            max_val=1,
+            include_boundaries="left",
+        )
+        self.register_buffer("mean", torch.zeros(n_features))
+        self.register_buffer("scale", torch.ones(n_features))
+        self.layers = nn.Sequential()
+        for n_in, n_out in itertools.pairwise(widths):
+            self.layers.extend([nn.Linear(n_in, n_out), nn.ReLU(), nn.Dropout(dropout)])
+        self.layers.append(nn.Linear(widths[-1], n_classes))
+
+    def forward(self, X: Tensor) -> Tensor:
+        return self.layers((X.to(self.mean.dtype) - self.mean) / self.scale)
+
+
+class TableLoader:
+    """Slice whole batches from a table; torch's loader fetches each row alone."""
+
+    def __init__(self, dataset: Any, batch_size: int, shuffle: bool = False) -> None:
+        self.X, self.y = data_from_dataset(dataset)
+        self.batch_size = batch_size
+        self.shuffle = shuffle
+
+    def __len__(self) -> int:
+        return math.ceil(self.X.shape[0] / self.batch_size)
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor | None]]:
+        order = (torch.randperm if self.shuffle else torch.arange)(self.X.shape[0])
+        # Equal parts, so that no step rests on a handful of leftover rows.
+        for rows in np.array_split(order.numpy(), len(self)):
+            y = None if self.y is None else as_tensor(self.y[rows])
+            yield as_tensor(self.X[rows]), y
+
+
+def validation_split(dataset: Any, y: Array) -> tuple[Any, Any]:
+    """Hold out a tenth of the rows, unless that would be too few to steer by."""
+    if len(y) < _SMALL_TABLE:
+        return dataset, None
+    rng = np.random.RandomState(int(torch.randint(2**31, ())))
+    train, valid = stratified_holdout(y, 0.1, rng)
+    return Subset(dataset, train.tolist()), Subset(dataset, valid.tolist())
+
+
+class StopOnPlateau(Callback):
+    """Slow down, then stop, once the validation loss stalls; keep the best weights."""
+
+    def __init__(self, patience: int = 12) -> None:
+        self.patience = patience
+
+    def on_train_begin(self, net: Any, **kwargs: Any) -> None:
+        self.best_loss_, self.misses_ = math.inf, 0
+        self.best_weights_: dict[str, Tensor] | None = None
+
+    def on_epoch_end(self, net: Any, **kwargs: Any) -> None:
+        loss = net.history[-1].get("valid_loss")
+        if loss is None:
+            return
+        self.misses_ = 0 if loss < self.best_loss_ - 1e-4 else self.misses_ + 1
+        if loss < self.best_loss_:
+            self.best_loss_ = loss
+            self.best_weights_ = copy.deepcopy(net.module_.state_dict())
+        if self.misses_ >= self.patience:
+            raise KeyboardInterrupt  # skorch's signal to stop training
+        if self.misses_ and self.misses_ % 4 == 0:
+            for group in net.optimizer_.param_groups:
+                group["lr"] /= 2
+
+    def on_train_end(self, net: Any, **kwargs: Any) -> None:
+        if self.best_weights_ is not None:
+            net.module_.load_state_dict(self.best_weights_)
+            self.best_weights_ = None
+
+
+class MLPNet(NeuralNetClassifier):
+    """A dropout MLP for tables, which sizes itself from the data.
+
+    It takes any labels and any numeric table, dense or sparse, and standardises the
+    columns itself. From 200 rows on, it holds out a tenth of them, stops when their
+    loss has stalled for 12 epochs, and keeps its best weights.
+
+    Parameters
+    ----------
+    module__hidden : int or sequence of int, default=(128, 128)
+        Width of each hidden layer.
+    module__dropout : float, default=0.2
+        Dropout rate after each hidden layer.
+    lr : float, default=0.003
+        First learning rate of the AdamW optimiser.
+    max_epochs : int, default=100
+        Most passes over the training rows.
+    batch_size : int, default=256
+        Most rows in a step.
+    random_state : int, RandomState instance or None, default=None
+        Makes training repeatable. `None` draws from torch's global generator.
+    **kwargs : dict
+        Any other parameter of :class:`skorch.classifier.NeuralNetClassifier`, such as
+        `device`, or `classes` to keep a column for a class that y lacks.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+        The labels, sorted.
+    n_features_in_ : int
+        Number of columns seen in fit.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_wine
+    >>> from skuncertain import MLPNet
+    >>> X, y = load_wine(return_X_y=True)
+    >>> net = MLPNet(module__hidden=32, random_state=0).fit(X[::2], y[::2])
+    >>> net.score(X[1::2], y[1::2]) > 0.9
+    True
+    """
+
+    def __init__(
+        self,
+        *,
+        module__hidden: int | Sequence[int] = (128, 128),
+        module__dropout: float = 0.2,
+        lr: float = 3e-3,
+        max_epochs: int = 100,
+        batch_size: int = 256,
+        random_state: RandomState = None,
+        **kwargs: Any,
+    ) -> None:
+        defaults = {
+            "module": MLP,
+            "criterion": nn.CrossEntropyLoss,
+            "optimizer": torch.optim.AdamW,
+            "train_split": validation_split,
+            "verbose": 0,
+        }
+        super().__init__(
+            module__hidden=module__hidden,
+            module__dropout=module__dropout,
+            lr=lr,
+            max_epochs=max_epochs,
+            batch_size=batch_size,
+            **defaults | kwargs,
+        )
+        self.random_state = random_state
+
+    @property
+    def classes_(self) -> Array:
+        return self.classes_inferred_
+
+    def fit(self, X: Data, y: Data) -> Self:
+        """Size the net for X and y, and train it."""
+        return self._train(X, y, None, not (self.warm_start and self.initialized_))
+
+    def partial_fit(self, X: Data, y: Data, classes: Data = None) -> Self:
+        """Train further. The first call fixes the classes and the columns' scales."""
+        return self._train(X, y, classes, not self.initialized_)
+
+    def predict(self, X: Data) -> Array:
+        """Return the most probable label of each row."""
+        columns = super().predict(X)
+        return self.classes_[columns]
+
+    def _train(self, X: Data, y: Data, classes: Data, restart: bool) -> Self:
+        check_scalar(self.max_epochs, "max_epochs", Integral, min_val=1)
+        if is_dataset(X):
+            raise TypeError("MLPNet trains on a table X and labels y, not a Dataset.")
+        y = as_labels(y)
+        X = self._check_table(X, reset=restart)
+        check_consistent_length(X, y)
+        if restart:
+            classes = self.classes if classes is None else classes
+            known = y if classes is None else check_label_list(classes, "classes")
+            self.classes_inferred_ = np.unique(known)
+        labels = self.classes_
+        if len(labels) < 2:
+            raise ValueError("y has only one class; a classifier needs two or more.")
+        target = encode(y, labels).astype(np.int64)
+
+        state = self.random_state
+        with nullcontext() if state is None else seeded(draw_seed(state)):
+            if restart:
+                self.initialize()
+                # float32 rounds a row differently in different batches. On a small
+                # table, doing without it costs nothing.
+                if len(y) < _SMALL_TABLE and self.device == "cpu":
+                    self.module_.double()
+                self._set_scales(X)
+            # Scoring callbacks compare predictions with the numbered targets.
+            self.classes_inferred_ = np.arange(len(labels))
+            try:
+                super().partial_fit(Dataset(X, target), target)
+            finally:
+                self.classes_inferred_ = labels
+        return self
+
+    def _check_table(self, X: Data, reset: bool) -> Any:
+        X = validate_data(self, X, reset=reset, accept_sparse="csr", dtype=np.float32)
+        return sparse.csr_matrix(X) if sparse.issparse(X) else X
+
+    def _set_scales(self, X: Any) -> None:
+        scaler = StandardScaler(with_mean=False).fit(X.astype(np.float64))
+        # Standardising a rare indicator would turn it into an outlier.
+        span = np.ravel(as_tensor(X.max(axis=0) - X.min(axis=0)))
+        self.module_.mean.copy_(as_tensor(scaler.mean_))
+        self.module_.scale.copy_(as_tensor(np.maximum(scaler.scale_, span / 10)))
+
+    def initialize_module(self) -> Self:
+        self.module_ = self.module(
+            self.n_features_in_, len(self.classes_), **self.get_params_for("module")
+        )
+        return self
+
+    def get_default_callbacks(self) -> list[tuple[str, Callback]]:
+        # Accuracy would take longer than an epoch on a small table.
+        stock = [c for c in super().get_default_callbacks() if c[0] != "valid_acc"]
+        return [*stock, ("stop", StopOnPlateau())]
+
+    def check_data(self, X: Data, y: Data) -> None:
+        """Do nothing: skorch would reset `classes_` to the labels in this y."""
+
+    def get_dataset(self, X: Data, y: Data = None) -> Any:
+        return X if is_dataset(X) else Dataset(self._check_table(X, reset=False), y)
+
+    def get_iterator(self, dataset: Any, training: bool = False) -> Any:
+        table = dataset.dataset if isinstance(dataset, Subset) else dataset
+        prefix = "iterator_train" if training else "iterator_valid"
+        is_stock = getattr(self, prefix) is DataLoader and not self.get_params_for(
+            prefix
+        )
+        if type(table) is not Dataset or not is_stock:
+            return super().get_iterator(dataset, training)
+        size = len(dataset) if self.batch_size == -1 else self.batch_size
+        check_scalar(size, "batch_size", Integral, min_val=1)
+        return TableLoader(dataset, size, shuffle=training)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags

@@ -1,0 +1,53 @@
+"""Checks of the arguments that several modules take."""
+
+import importlib
+from collections.abc import Collection
+from numbers import Real
+from types import ModuleType
+
+import numpy as np
+from sklearn.utils import check_array
+
+from ._typing import Array, Data
+
+
+def check_option(value: object, name: str, options: Collection[str]) -> None:
+    """Raise unless `value` is one of `options`."""
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(f"{name} must be one of {list(options)}; got {value!r}.")
+
+
+def check_fraction(value: float, name: str) -> None:
+    """Raise unless `value` lies strictly between 0 and 1."""
+    if not (isinstance(value, Real) and 0 < float(value) < 1):
+        raise ValueError(f"{name} must be between 0 and 1, exclusive; got {value!r}.")
+
+
+def check_weights(sample_weight: Data, n_rows: int) -> Array:
+    """Return one float64 weight a row; `None` gives ones."""
+    if sample_weight is None:
+        return np.ones(n_rows)
+    weights = check_array(
+        sample_weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight"
+    )
+    if weights.shape != (n_rows,):
+        raise ValueError(
+            f"sample_weight has shape {weights.shape}; expected ({n_rows},), one "
+            "weight a row."
+        )
+    if weights.min() < 0:
+        raise ValueError("sample_weight has negative values; weights must be >= 0.")
+    if not weights.any():
+        raise ValueError("Every sample_weight is zero; at least one must be positive.")
+    return weights
+
+
+def import_optional(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or name the extra that installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"This feature needs {module.partition('.')[0]}. Install skuncertain with "
+            f"its '{extra}' extra: skuncertain[{extra}]."
+        ) from error

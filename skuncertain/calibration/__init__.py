@@ -1,0 +1,5 @@
+"""Calibrators for those who have only saved logits."""
+
+from ._scaling import TemperatureScaling
+
+__all__ = ["TemperatureScaling"]

@@ -1,0 +1,150 @@
+"""Classifiers whose X is logits."""
+
+from abc import ABC, abstractmethod
+from typing import Self
+
+import numpy as np
+from scipy.special import log_softmax
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils import check_consistent_length
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from .._labels import as_labels, column_labels, encode
+from .._logits import two_columns, warn_if_probabilities
+from .._typing import Array, Data
+from .._validation import check_weights
+from ._temperature import fit_temperature
+
+
+class BaseScaling(ABC, ClassifierMixin, BaseEstimator):
+    """A map from logits to better logits. A subclass writes `_solve` and `_scale`."""
+
+    labels: Data
+
+    @abstractmethod
+    def _solve(self, logits: Array, y: Array, weights: Array) -> None:
+        """Learn the map from logits of shape (n, K) and the true columns."""
+
+    @abstractmethod
+    def _scale(self, logits: Array) -> Array:
+        """Apply the map to float64 logits of shape (n, K)."""
+
+    def fit(self, X: Data, y: Data, sample_weight: Data = None) -> Self:
+        """Learn the calibration from logits of rows that the net did not train on.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_classes) or (n_samples,)
+            Logits or log-probabilities. One column is the positive class's logit.
+        y : array-like of shape (n_samples,)
+            True labels.
+        sample_weight : array-like of shape (n_samples,), default=None
+            A weight of 2 counts as the row twice.
+
+        Returns
+        -------
+        self : object
+        """
+        y = as_labels(y)
+        X = self._check_logits(X, reset=True)
+        check_consistent_length(X, y)
+        warn_if_probabilities(X[:1000])
+        logits = two_columns(X)
+        classes = column_labels(y, logits.shape[1], self.labels)
+        self._solve(logits, encode(y, classes), check_weights(sample_weight, len(y)))
+        self.classes_ = classes
+        return self
+
+    def _check_logits(self, X: Data, reset: bool) -> Array:
+        if len(X.shape if hasattr(X, "shape") else np.asarray(X).shape) == 1:
+            X = np.asarray(X).reshape(-1, 1)
+        return validate_data(self, X, reset=reset, dtype=[np.float64, np.float32])
+
+    def predict_log_proba(self, X: Data) -> Array:
+        """Return the logarithm of the calibrated probabilities.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_classes) or (n_samples,)
+            Logits.
+
+        Returns
+        -------
+        y_log_proba : ndarray of shape (n_samples, n_classes)
+        """
+        check_is_fitted(self, "classes_")
+        logits = two_columns(self._check_logits(X, reset=False).astype(np.float64))
+        return self._log_proba(logits)
+
+    def _log_proba(self, logits: Array) -> Array:
+        return log_softmax(self._scale(logits), axis=1)
+
+    def predict_proba(self, X: Data) -> Array:
+        """Return the calibrated probabilities.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_classes) or (n_samples,)
+            Logits.
+
+        Returns
+        -------
+        y_proba : ndarray of shape (n_samples, n_classes)
+        """
+        return np.exp(self.predict_log_proba(X))
+
+    def predict(self, X: Data) -> Array:
+        """Return the most probable label of each row.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_classes) or (n_samples,)
+            Logits.
+
+        Returns
+        -------
+        y_pred : ndarray of shape (n_samples,)
+        """
+        columns = self.predict_log_proba(X).argmax(axis=1)
+        return self.classes_[columns]
+
+
+class TemperatureScaling(BaseScaling):
+    """Divide logits by the temperature that minimises the log loss.
+
+    The method is that of Guo et al. (2017). It never changes the predicted class.
+    Where no finite temperature is best, `fit` warns and says what it kept.
+
+    Parameters
+    ----------
+    labels : array-like of shape (n_classes,), default=None
+        The label of each column. By default these are y's labels in sorted order,
+        or column numbers where y lacks a class and that reading is not in doubt.
+
+    Attributes
+    ----------
+    temperature_ : float
+        Probabilities are `softmax(z / T)`, or `sigmoid(z / T)` for one column.
+    classes_ : ndarray of shape (n_classes,)
+        The label of each column.
+    n_features_in_ : int
+        Number of columns of logits.
+
+    Examples
+    --------
+    >>> from skuncertain.calibration import TemperatureScaling
+    >>> scaling = TemperatureScaling().fit([20, 20, 20, 20], [1, 1, 1, 0])
+    >>> round(scaling.temperature_, 4)
+    18.2048
+    >>> scaling.predict_proba([20]).round(2)
+    array([[0.25, 0.75]])
+    """
+
+    def __init__(self, *, labels: Data = None) -> None:
+        self.labels = labels
+
+    def _solve(self, logits: Array, y: Array, weights: Array) -> None:
+        self.temperature_ = fit_temperature(logits, y, weights)
+
+    def _scale(self, logits: Array) -> Array:
+        return logits / self.temperature_

@@ -1,0 +1,120 @@
+"""The temperature that minimises the log loss.
+
+Write each logit as its distance d below its row's largest, and b = 1 / T. The loss is
+convex in b, and least where the distance that the model expects, E_b[d], averages the
+same over the rows as the distance of the true class. The left side falls as b grows,
+and its slope is minus a variance, so one sweep over the logits gives a Newton step.
+"""
+
+import math
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+from sklearn.utils import gen_batches
+
+from .._typing import Array
+
+_BLOCK_VALUES = 2**15  # a block and its temporaries fit in the cache
+
+# Logits minus their row's largest, as (n_classes, n_rows), and the rows' weights.
+Block = tuple[Array, Array]
+
+
+def fit_temperature(logits: Array, y: Array, weights: Array) -> float:
+    """Return the best T for logits of shape (n, K) and true columns y."""
+    blocks, observed, at_chance = _prepare(logits, y, weights / weights.max())
+    if observed.sum() == 0 and at_chance > 0:
+        warnings.warn(
+            "Every calibration row is classified correctly, so the best temperature "
+            "would be 0 and every probability 0 or 1. Keeping T = 1. Calibrate on more "
+            "rows, and on rows that the net did not train on.",
+            stacklevel=2,
+        )
+        return 1.0
+    total_weight = sum(float(w.sum()) for _, w in blocks)
+    if observed.sum() >= at_chance * (1 - 1e-6):
+        warnings.warn(
+            "The net is no better than chance on the calibration rows, so no finite "
+            "temperature is best. Using a large one, which makes the classes about "
+            "equally probable. Check the training and the labels.",
+            stacklevel=2,
+        )
+        return max(1.0, 1000 * at_chance / total_weight)
+
+    log_b = math.log(total_weight / at_chance)
+    # A sample of the blocks brings the start close, at a fraction of a sweep's cost.
+    if len(blocks) >= 32 and observed[::16].sum() > 0:
+        log_b = _solve(blocks[::16], observed[::16].sum(), log_b, 1e-2, max_steps=8)
+    precision = 1e-3 if logits.dtype == np.float32 or len(blocks) >= 32 else 1e-7
+    return math.exp(-_solve(blocks, observed.sum(), log_b, precision, max_steps=200))
+
+
+def _prepare(
+    logits: Array, y: Array, weights: Array
+) -> tuple[list[Block], Array, float]:
+    """Return the blocks, each one's total true distance, and the total at b = 0."""
+    n_rows, n_classes = logits.shape
+    blocks, observed, at_chance = [], [], 0.0
+    # NumPy reduces quickly only along a long contiguous axis.
+    order = "C" if n_classes < 128 else "F"
+    for rows in gen_batches(n_rows, max(1, _BLOCK_VALUES // n_classes)):
+        block, w = np.array(logits[rows].T, order=order), weights[rows]  # type: ignore[call-overload]
+        top = block.max(axis=0)
+        true = logits[rows].ravel().take(y[rows] + np.arange(0, block.size, n_classes))
+        block -= top
+        blocks.append((block, w))
+        observed.append((top - true) @ w)
+        at_chance -= float(block.sum(axis=0) @ w) / n_classes
+    return blocks, np.array(observed), at_chance
+
+
+def _solve(
+    blocks: Sequence[Block],
+    observed: float,
+    log_b: float,
+    precision: float,
+    max_steps: int,
+) -> float:
+    """Take Newton steps in log b, inside a bracket that holds the solution.
+
+    It stops after a step shorter than `precision`, whose error is about its square.
+    """
+    low, high, reach = -math.inf, math.inf, 1.0
+    for _ in range(max_steps):
+        b = math.exp(log_b)
+        expected, variance = _moments(blocks, b)
+        excess = math.log(max(expected, 1e-300)) - math.log(b * observed)
+        step = (
+            excess * expected / variance
+            if variance > 0
+            else math.copysign(math.inf, excess)
+        )
+        if abs(step) < precision:
+            return log_b + step
+        low, high = (log_b, high) if excess > 0 else (low, log_b)
+        if high - low < precision**2:
+            break
+        if abs(step) > reach:
+            step, reach = math.copysign(reach, step), min(2 * reach, 8)
+        log_b = log_b + step if low < log_b + step < high else (low + high) / 2
+    return log_b
+
+
+def _moments(blocks: Sequence[Block], b: float) -> tuple[float, float]:
+    """Return the weighted sums of the mean and the variance of b * d."""
+    expected = variance = 0.0
+    for block, weights in blocks:
+        scaled = block * b
+        # Subnormal numbers are slow, and too small to count.
+        np.maximum(
+            scaled, math.log(np.finfo(block.dtype).smallest_normal) + 8, out=scaled
+        )
+        terms = np.exp(scaled)
+        total = terms.sum(axis=0)
+        terms *= scaled
+        mean = terms.sum(axis=0) / total
+        square = np.einsum("kn,kn->n", terms, scaled) / total
+        expected -= float(mean @ weights)
+        variance += float((square - mean * mean) @ weights)
+    return expected, variance

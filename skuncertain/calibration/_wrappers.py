@@ -1,0 +1,215 @@
+"""Meta-estimators that calibrate a classifier on rows it did not train on."""
+
+import warnings
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.utils import check_random_state
+from sklearn.utils.parallel import Parallel, delayed
+
+from .._base import BaseWrapper, is_trained
+from .._fitting import fit_clone
+from .._labels import encode
+from .._logits import make_finite
+from .._measures import Chunk
+from .._reader import Reader, collect
+from .._splits import Split, is_holdout, make_folds, make_holdout
+from .._torch.rows import count_rows, take_rows
+from .._torch.seeding import draw_seed
+from .._typing import Array, Data, Estimator, RandomState
+from .._validation import check_weights
+from ._scaling import BaseScaling, TemperatureScaling
+
+
+class BaseCalibrated(BaseWrapper):
+    """Fits a scaling to held-out logits. A subclass says which scaling."""
+
+    cv: Any
+    n_jobs: int | None
+    random_state: RandomState
+
+    # Like a splitter by group, ask for the groups whenever there are any.
+    __metadata_request__fit: ClassVar = {"groups": True}
+
+    @abstractmethod
+    def _make_calibrator(self, n_classes: int) -> BaseScaling:
+        """Return an unfitted scaling, or refuse the parameters before any training."""
+
+    def fit(
+        self,
+        X: Data,
+        y: Data = None,
+        sample_weight: Data = None,
+        *,
+        groups: Data = None,
+        **fit_params: Any,
+    ) -> Self:
+        """Train the estimator, and calibrate it on rows that it did not train on.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, frame or dict
+            Rows in any form that the estimator takes. A frozen net takes a Dataset.
+        y : array-like of shape (n_samples,)
+            Labels. Optional if X is a Dataset that holds them.
+        sample_weight : array-like of shape (n_samples,), default=None
+            Weights for the calibration, and for the estimator if it takes them. A net
+            does not, which gives a warning.
+        groups : array-like of shape (n_samples,), default=None
+            With a float or an int as `cv`, no group is split between training and
+            calibration. A splitter receives them.
+        **fit_params : dict
+            Passed to the estimator's `fit`.
+
+        Returns
+        -------
+        self : object
+        """
+        estimator = self._check_estimator()
+        holdout = is_holdout(self.cv)
+        X, y = self._check_data(X, y)
+        weights = check_weights(sample_weight, len(y))
+        calibrator = self._make_calibrator(len(np.unique(y)))
+        params = self._route(y, fit_params, sample_weight=sample_weight, groups=groups)
+        rng = check_random_state(self.random_state)
+        fit = partial(
+            fit_clone, estimator, seed=draw_seed(rng), output=self.output, params=params
+        )
+
+        if is_trained(estimator):
+            reader = fit(X, y)
+            classes = self._classes_of(reader, y)
+            rows, logits = np.arange(len(y)), _read(reader, X, classes)
+        elif holdout:
+            train, rows = make_holdout(self.cv, y, groups, rng)
+            reader = fit(X, y, rows=train)
+            classes = self._classes_of(reader, y)
+            rows, logits = _read_held_out(reader, X, y, (train, rows), classes)
+        else:
+            folds = make_folds(self.cv, X, y, groups)
+            reader = fit(X, y)
+            classes = self._classes_of(reader, y)
+            parts = Parallel(n_jobs=self.n_jobs)(
+                delayed(_cross_fit)(fit, X, y, fold, classes) for fold in folds
+            )
+            rows, logits = map(np.concatenate, zip(*parts, strict=True))
+
+        encode(y, classes)  # a frozen estimator must know every label
+        calibrator.set_params(labels=classes)
+        self.calibrator_ = calibrator.fit(logits, y[rows], weights[rows])
+        self.estimator_ = reader.model
+        self._keep(reader, y)
+        return self
+
+    def _predict_chunks(self, X: Data) -> Iterator[Chunk]:
+        for log_proba, samples in super()._predict_chunks(X):
+            yield Chunk(self.calibrator_._log_proba(make_finite(log_proba)), samples)
+
+
+def _read(reader: Reader, X: Data, classes: Array) -> Array:
+    chunks = reader.stream(X, classes)
+    return collect(chunks, count_rows(X), lambda c: make_finite(c.log_proba))[0]
+
+
+def _read_held_out(
+    reader: Reader, X: Data, y: Array, split: Split, classes: Array
+) -> tuple[Array, Array]:
+    """Return the held-out rows that can be calibrated on, and their logits."""
+    train, held = split
+    learnt = np.isin(y[held], y[train])
+    if not learnt.all():
+        warnings.warn(
+            f"{np.sum(~learnt)} held-out rows are of a class that their split left out "
+            "of training, so they are not used for calibration. Use a stratified cv, "
+            "or more rows of the rare classes.",
+            stacklevel=2,
+        )
+        held = held[learnt]
+    if not len(held):
+        return held, np.empty((0, len(classes)))
+    return held, _read(reader, take_rows(X, held), classes)
+
+
+def _cross_fit(
+    fit: Callable[..., Reader], X: Data, y: Array, fold: Split, classes: Array
+) -> tuple[Array, Array]:
+    return _read_held_out(fit(X, y, rows=fold[0]), X, y, fold, classes)
+
+
+class TemperatureCalibratedClassifier(BaseCalibrated):
+    """Calibrate a classifier by dividing its logits by one learned temperature.
+
+    The temperature minimises the log loss on rows that the net did not train on (Guo
+    et al., 2017). The predicted class never changes. Around a sampler, it scales the
+    logarithm of the mean probability.
+
+    Parameters
+    ----------
+    estimator : estimator, default=None
+        A skorch classifier, a sampler, any classifier with `predict_proba`, or a
+        `Pipeline` that ends in one. It is cloned and trained, unless it is inside a
+        `FrozenEstimator`. `None` means :class:`MLPNet`.
+    cv : float, int, splitter or iterable of splits, default=0.2
+        A float is the share of rows in one stratified holdout, so the net trains once.
+        Anything else gives out-of-fold logits for every row, and a net refitted on
+        all rows. A frozen estimator is calibrated on all rows, whatever `cv` is.
+    output : {"auto", "logits", "proba", "log_proba"}, default="auto"
+        What the module returns. "auto" decides from the net's criterion.
+    n_jobs : int, default=None
+        Number of folds to fit at once.
+    random_state : int, RandomState instance or None, default=None
+        Controls the holdout and the training.
+
+    Attributes
+    ----------
+    temperature_ : float
+        Above 1 for an overconfident net.
+    calibrator_ : TemperatureScaling
+        The fitted scaling.
+    estimator_ : estimator
+        The trained estimator.
+    classes_ : ndarray of shape (n_classes,)
+        The labels, sorted.
+    output_ : str or None
+        What the module returns, if the estimator is a net.
+    n_features_in_ : int
+        Number of columns seen in fit, if X had columns.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Their names, if they were all strings.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_digits
+    >>> from skuncertain import TemperatureCalibratedClassifier
+    >>> X, y = load_digits(return_X_y=True)
+    >>> model = TemperatureCalibratedClassifier(random_state=0).fit(X, y)
+    >>> model.predict_proba(X[:2]).shape
+    (2, 10)
+    >>> 0.5 < model.temperature_ < 2
+    True
+    """
+
+    def __init__(
+        self,
+        estimator: Estimator = None,
+        *,
+        cv: Any = 0.2,
+        output: str = "auto",
+        n_jobs: int | None = None,
+        random_state: RandomState = None,
+    ) -> None:
+        self.estimator = estimator
+        self.cv = cv
+        self.output = output
+        self.n_jobs = n_jobs
+        self.random_state = random_state
+
+    def _make_calibrator(self, n_classes: int) -> BaseScaling:
+        return TemperatureScaling()
+
+    @property
+    def temperature_(self) -> float:
+        return self.calibrator_.temperature_

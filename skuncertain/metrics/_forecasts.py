@@ -1,0 +1,107 @@
+"""The reduction that all calibration metrics share: from K classes to yes or no."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn.utils import check_array
+
+from .._labels import as_labels, column_labels, find_columns, preview
+from .._logits import are_probabilities
+from .._typing import Array, Data
+from .._validation import check_option, check_weights
+
+KINDS = ("auto", "positive", "top_label", "classwise")
+
+
+class Forecast(NamedTuple):
+    """The stated probability of one event in each row, and whether it happened."""
+
+    proba: Array
+    happened: Array
+    weights: Array
+    kind: str
+
+
+def iter_forecasts(
+    y_true: Data,
+    y_proba: Data,
+    kind: str,
+    labels: Data,
+    pos_label: Any,
+    sample_weight: Data,
+) -> Iterator[Forecast]:
+    """Check a metric's input, and yield its forecast, or one a class if classwise."""
+    check_option(kind, "kind", KINDS)
+    y, proba = as_labels(y_true, "y_true"), _check_proba(y_proba)
+    if len(y) != len(proba):
+        raise ValueError(
+            f"y_true has {len(y)} rows and y_proba has {len(proba)}: found "
+            "inconsistent numbers of samples."
+        )
+    weights = check_weights(sample_weight, len(y))
+    proba, true, positive = _match_columns(y, proba, labels, pos_label)
+    if sample_weight is not None:
+        counted = weights > 0
+        proba, true, weights = proba[counted], true[counted], weights[counted]
+
+    n_classes = proba.shape[1]
+    if kind == "auto":
+        kind = "positive" if n_classes == 2 else "top_label"
+    if n_classes > 2 and (kind == "positive") == (pos_label is None):
+        raise ValueError(
+            f"With {n_classes} classes, kind='positive' and pos_label go together: "
+            "pass both to measure one class against the rest, or neither."
+        )
+    if kind == "top_label":
+        top = proba.argmax(axis=1)
+        stated = np.take_along_axis(proba, top[:, None], axis=1)[:, 0]
+        yield Forecast(stated.clip(0, 1), top == true, weights, kind)
+    else:
+        for column in [positive] if kind == "positive" else range(n_classes):
+            yield Forecast(proba[:, column].clip(0, 1), true == column, weights, kind)
+
+
+def _check_proba(y_proba: Data) -> Array:
+    """Return probabilities with one column, or one a class."""
+    proba = check_array(
+        y_proba,
+        ensure_2d=False,
+        dtype=[np.float64, np.float32],
+        ensure_all_finite=False,
+        input_name="y_proba",
+    )
+    proba = proba.reshape(len(proba), -1)
+    if are_probabilities(proba, tolerance=5e-3):
+        return proba
+    check_array(proba, input_name="y_proba")  # it names NaN and infinity
+    raise ValueError(
+        "y_proba must hold probabilities: between 0 and 1, with rows that sum to 1. "
+        f"Its values run from {proba.min():.4g} to {proba.max():.4g}, and its row sums "
+        f"from {proba.sum(axis=1).min():.4g} to {proba.sum(axis=1).max():.4g}. Apply "
+        "softmax or sigmoid to logits first."
+    )
+
+
+def _match_columns(
+    y: Array, proba: Array, labels: Data, pos_label: Any
+) -> tuple[Array, Array, int]:
+    """Return one column a class, each row's true column or -1, and the positive one."""
+    n_classes = max(proba.shape[1], 2)
+    names_lone_column = proba.shape[1] == 1 and pos_label is not None
+    if names_lone_column and labels is None and len(np.unique(y)) == 1:
+        true, positive = find_columns(y, np.array([pos_label])) + 1, 1
+    else:
+        labels = column_labels(y, n_classes, labels)
+        true = find_columns(y, labels)
+        if true.max() < 0:
+            raise ValueError(
+                f"None of y_true's labels {preview(np.unique(y))} is among the classes "
+                f"{preview(labels)}. Pass y_true in the form that the model learnt."
+            )
+        if pos_label is not None and pos_label not in labels.tolist():
+            raise ValueError(f"pos_label={pos_label!r} is not in {preview(labels)}.")
+        positive = 1 if pos_label is None else labels.tolist().index(pos_label)
+    if proba.shape[1] == 1:
+        proba = np.hstack([1 - proba, proba] if positive else [proba, 1 - proba])
+    return proba, true, positive

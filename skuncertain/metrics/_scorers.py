@@ -1,0 +1,113 @@
+"""Scorers for scikit-learn's searches and skorch's callbacks.
+
+`make_scorer` does not tell a metric the estimator's classes, and can hand it the wrong
+column when a fold lacks one, so these call the estimator themselves.
+"""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+from sklearn.utils.metadata_routing import MetadataRequest
+
+from .._compose import final_step
+from .._torch.nets import declared_labels, is_net
+from .._torch.rows import dataset_targets, is_dataset
+from .._typing import Array, Data, Estimator
+from ._errors import expected_calibration_error
+
+
+def predict_with_labels(estimator: Estimator, X: Data) -> tuple[Array, Array]:
+    """Return an estimator's probabilities, and the label of each column."""
+    proba = estimator.predict_proba(X)
+    final = final_step(estimator)
+    if is_net(final) and declared_labels(final) is None:
+        return proba, np.arange(proba.shape[1])  # its classes_ omits unseen outputs
+    return proba, estimator.classes_
+
+
+class Scorer:
+    """Scores an estimator with minus a loss; `loss` takes (estimator, X, y)."""
+
+    def __init__(self, loss: Callable[..., float], **options: Any) -> None:
+        self._loss = loss
+        self._options = options
+        self._weight_request: bool | str | None = None
+
+    def __call__(
+        self, estimator: Estimator, X: Data, y: Data = None, sample_weight: Data = None
+    ) -> float:
+        y = dataset_targets(X) if y is None and is_dataset(X) else y
+        return -self._loss(
+            estimator, X, y, sample_weight=sample_weight, **self._options
+        )
+
+    def set_score_request(self, *, sample_weight: bool | str | None) -> Self:
+        """Say whether metadata routing should pass weights to this scorer."""
+        self._weight_request = sample_weight
+        return self
+
+    def get_metadata_routing(self) -> MetadataRequest:
+        request = MetadataRequest(owner=repr(self))
+        request.score.add_request(param="sample_weight", alias=self._weight_request)
+        return request
+
+    def _accept_sample_weight(self) -> bool:
+        """Answer a multi-metric search, which asks this when routing is off."""
+        return True
+
+    def __repr__(self) -> str:
+        shown = (
+            f"{k}={getattr(v, '__name__', repr(v))}" for k, v in self._options.items()
+        )
+        return f"Scorer({', '.join(shown)})"
+
+
+def _calibration_loss(
+    estimator: Estimator, X: Data, y: Data, metric: Callable[..., float], **options: Any
+) -> float:
+    proba, labels = predict_with_labels(estimator, X)
+    return metric(y, proba, labels=labels, **options)
+
+
+def make_ece_scorer(
+    *, metric: Callable[..., float] = expected_calibration_error, **options: Any
+) -> Scorer:
+    """Make a scorer of minus a calibration error, for `scoring=`.
+
+    Columns are matched by the estimator's `classes_`, so a fold may lack a class. The
+    scorer takes `sample_weight`; with metadata routing on, ask for it with
+    `scorer.set_score_request(sample_weight=True)`.
+
+    Parameters
+    ----------
+    metric : callable, default=expected_calibration_error
+        One of this module's calibration errors.
+    **options : dict
+        Passed to `metric`, such as `n_bins` or `kind`.
+
+    Returns
+    -------
+    scorer : callable
+        Called as `scorer(estimator, X, y)`; higher is better.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from sklearn.model_selection import cross_val_score
+    >>> from sklearn.naive_bayes import GaussianNB
+    >>> from skuncertain.metrics import make_ece_scorer
+    >>> scorer = make_ece_scorer(n_bins=5, strategy="quantile")
+    >>> cross_val_score(GaussianNB(), *load_iris(return_X_y=True), scoring=scorer).shape
+    (5,)
+    """
+    if reserved := sorted({"labels", "sample_weight"} & set(options)):
+        raise TypeError(f"The scorer supplies {reserved} itself, when it is called.")
+    # A search turns a scorer's error into NaN, so meet bad options now.
+    trial = options | {"pos_label": None} if "pos_label" in options else options
+    metric([0, 1], [0.2, 0.8], labels=[0, 1], **trial)
+    return Scorer(_calibration_loss, metric=metric, **options)
+
+
+#: Minus the expected calibration error with its default options, for `scoring=`.
+neg_ece_scorer = make_ece_scorer()

@@ -1,0 +1,1 @@
+"""Estimators that make several predictions of each row."""
