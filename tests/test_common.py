@@ -1,0 +1,94 @@
+"""scikit-learn's estimator checks, on every estimator that the package exports."""
+
+import pytest
+from sklearn.base import MetaEstimatorMixin
+from sklearn.utils import estimator_checks, get_tags
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import skuncertain
+from skuncertain import calibration
+
+from .toys import WRAPPERS
+
+META_ESTIMATORS = [
+    item
+    for item in map(vars(skuncertain).get, skuncertain.__all__)
+    if isinstance(item, type) and issubclass(item, MetaEstimatorMixin)
+]
+
+# The checks' data is tiny and often separable or random, which we rightly warn of.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Every calibration row",
+    "ignore:The net is no better than chance",
+    "ignore:.*does not take sample_weight",
+    "ignore:.*held-out rows are of a class",
+)
+
+
+def expected_failures(estimator):
+    reason = "A net is trained, and cannot take the weights."
+    return {
+        f"check_sample_weight_equivalence_on_{kind}_data": reason
+        for kind in ("dense", "sparse")
+    }
+
+
+@parametrize_with_checks(
+    [cls() for cls in META_ESTIMATORS], expected_failed_checks=expected_failures
+)
+def test_meta_estimators(estimator, check):
+    check(estimator)
+
+
+def test_every_meta_estimator_is_deterministic_and_in_the_shared_tests():
+    assert set(META_ESTIMATORS) == set(WRAPPERS)
+    assert not any(get_tags(cls()).non_deterministic for cls in META_ESTIMATORS)
+
+
+@pytest.mark.parametrize("cls", META_ESTIMATORS)
+def test_column_names(cls):
+    estimator_checks.check_dataframe_column_names_consistency(cls.__name__, cls())
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        pytest.param(check, id=check.func.__name__)
+        for _, check in estimator_checks.estimator_checks_generator(
+            skuncertain.MLPNet()
+        )
+        # No skorch net passes these: it keeps its own books in __init__ and set_params.
+        if check.func.__name__
+        not in ("check_no_attributes_set_in_init", "check_set_params")
+    ],
+)
+def test_mlp_net(check):
+    check(skuncertain.MLPNet())
+
+
+@pytest.mark.parametrize("name", calibration.__all__)
+@pytest.mark.parametrize(
+    "check",
+    [
+        # The other checks pass features, whose width is not the number of classes.
+        "check_estimator_cloneable",
+        "check_estimator_repr",
+        "check_estimators_unfitted",
+        "check_get_params_invariance",
+        "check_no_attributes_set_in_init",
+        "check_parameters_default_constructible",
+        "check_set_params",
+        "check_complex_data",
+        "check_estimators_empty_data_messages",
+        "check_estimators_nan_inf",
+        "check_estimators_pickle",
+        "check_fit_idempotent",
+        "check_fit_check_is_fitted",
+        "check_methods_sample_order_invariance",
+        "check_methods_subset_invariance",
+        "check_n_features_in",
+        "check_requires_y_none",
+    ],
+)
+def test_scalings(name, check):
+    getattr(estimator_checks, check)(name, getattr(calibration, name)())
