@@ -1,7 +1,13 @@
-"""Running the passes of MC dropout."""
+"""Running the passes of MC dropout.
+
+The general path calls the module once for each pass. The fast paths of `replay` and
+`pruning` give the same outputs, and hand back to it wherever they might not.
+"""
 
 from collections.abc import Iterator
+from contextlib import nullcontext, suppress
 from functools import partial
+from inspect import isfunction
 from typing import Any
 
 import torch
@@ -11,8 +17,13 @@ from .._measures import CHUNK_VALUES
 from .._typing import Data, Estimator
 from .batches import Batches
 from .dropout import FixedDropout, enable_dropout
-from .masks import Masks, RowsNotFound, Shape, Uniforms
+from .masks import Masks, RowsNotFound, Shape, Site, Uniforms
 from .private import forward, private_copy
+from .pruning import Pruner, find_chain
+from .replay import CannotReplay, Tape
+
+_BATCH_VALUES = 2**21  # a small module gets larger batches, up to this many numbers
+_ROWS_WORTH_PRUNING = 256
 
 
 class Passes:
@@ -30,8 +41,11 @@ class Passes:
         self._uniforms = Uniforms(seed, n_passes)
         self._n_passes = n_passes
         self._fold_orders = [True, False]
+        self._pruner = Pruner()
         self.caveats: set[str] = set()
-        layers = self._net.module_.modules()
+        layers = list(self._net.module_.modules())
+        if any(isfunction(vars(layer).get("forward")) for layer in layers):
+            self.caveats.add(_REPLACED_FORWARD)
         if any(isinstance(layer, torch.jit.ScriptModule) for layer in layers):
             self.caveats.add(_SCRIPTED)
 
@@ -39,8 +53,7 @@ class Passes:
         """Yield raw outputs of shape (n_passes, n_rows, width), a batch at a time."""
         batches = Batches(self._original, X)
         with torch.inference_mode():
-            output, alone = self._run_one(batches.one(0), Masks(self._uniforms), 0)
-        size = min(batches.size, CHUNK_VALUES // (self._n_passes * output.shape[1]))
+            alone, size = self._probe(batches)
         for rows, batch in batches.iterate(max(size, 1)):
             with torch.inference_mode():
                 outputs = self._run_together(batches, rows, batch, alone)
@@ -51,6 +64,23 @@ class Passes:
                         [self._run_alone(batches, r) for r in singles], 1
                     )
             yield outputs
+
+    def _probe(self, batches: Batches) -> tuple[list[Shape], int]:
+        """Run one row, to learn the shapes of its masks and a good batch size."""
+        row, masks, tape = batches.one(0), Masks(self._uniforms), Tape()
+        output, shapes = self._forward(row, masks, 0, tape)
+        # An extension that computes outside torch's operators is invisible to a tape.
+        self._can_replay = False
+        with suppress(CannotReplay):
+            self._can_replay = tape.finish(output) and _agree(
+                tape.replay(partial(masks.draw, index=1)),
+                self._forward(row, masks, 1)[0],
+            )
+        self._prunes = batches.n_rows >= _ROWS_WORTH_PRUNING
+        size = batches.size
+        if batches.is_sliced:
+            size = max(size, _BATCH_VALUES // tape.n_values)
+        return shapes, min(size, CHUNK_VALUES // (self._n_passes * output.shape[1]))
 
     def _run_alone(self, batches: Batches, row: int) -> Tensor:
         return self._run_all(batches.one(row), Masks(self._uniforms))
@@ -73,13 +103,52 @@ class Passes:
         return None
 
     def _run_all(self, batch: Any, masks: Masks) -> Tensor:
+        if self._can_replay:
+            try:
+                return self._stack(self._fast_passes(batch, masks))
+            except CannotReplay:
+                self._can_replay = False
         indices = range(self._n_passes)
-        return torch.stack([self._run_one(batch, masks, i)[0] for i in indices])
+        return self._stack(self._forward(batch, masks, i)[0] for i in indices)
 
-    def _run_one(
-        self, batch: Any, masks: Masks, index: int
+    def _fast_passes(self, batch: Any, masks: Masks) -> Iterator[Tensor]:
+        tape = Tape()
+        output = self._forward(batch, masks, 0, tape)[0]
+        if not tape.finish(output):
+            raise CannotReplay
+        yield output
+        if chain := find_chain(tape) if self._prunes else None:
+            self._pruner.start(chain)
+        for index in range(1, self._n_passes):
+            draw = partial(masks.draw, index=index)
+            if chain is None:
+                yield tape.replay(draw)
+                continue
+            (slot,) = tape.steps[chain.n_steps - 1].outputs
+            output = self._pruner.run(index, draw)
+            if slot is not tape.result or chain.n_steps < len(tape.steps):
+                output = tape.replay(draw, chain.n_steps, {slot: output.contiguous()})
+            yield output
+
+    def _stack(self, outputs: Iterator[Tensor]) -> Tensor:
+        """Copy each output before the next pass can overwrite it."""
+        for index, output in enumerate(outputs):
+            if index == 0:
+                # With rows innermost in memory, NumPy reduces over classes quickly.
+                stack = output.new_empty(self._n_passes, *output.shape[::-1]).mT
+            stack[index] = output
+        return stack
+
+    def _forward(
+        self, batch: Any, masks: Masks, index: int, tape: Tape | None = None
     ) -> tuple[Tensor, list[Shape]]:
-        with FixedDropout(partial(masks.draw, index=index)) as mode:
+        """Call the module for one pass, and return the shapes of its masks too."""
+
+        def draw(site: Site) -> Tensor:
+            mask = masks.draw(site, index)
+            return mask if tape is None else tape.add_mask(site, mask)
+
+        with tape or nullcontext(), FixedDropout(draw) as mode:
             output = forward(self._net, batch, masks.n_rows)
         if masks.n_rows > 1 and len(mode.shapes) != len(masks.alone):
             raise RowsNotFound
@@ -107,4 +176,9 @@ _ROW_BY_ROW = (
     "The module mixes rows in a way that hides which part of a dropout mask is whose, "
     "so rows are run one at a time. The results are right, but slow. Apply dropout to "
     "tensors that have an axis for the rows."
+)
+_REPLACED_FORWARD = (
+    "A layer has a function that replaced `forward`. Passes run on a copy of the "
+    "module, so dropout may stay off in any layer that the function calls. Subclass "
+    "the layer instead."
 )

@@ -1,0 +1,211 @@
+"""A fast path: skip the dropped units of dense layers.
+
+With a fixed mask, a pass through dense layers is a smaller dense net. This finds such a
+chain at the start of a tape, and runs it on the kept rows and columns of each weight
+matrix. Activations are held as (units, rows), so that choosing units copies whole runs
+of memory.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .dropout import named_arguments
+from .masks import Site
+from .private import list_tensors
+from .replay import Slot, Step, Tape
+
+# Operators that act on each number alone.
+_ACTIVATIONS = {
+    *("relu", "relu6", "leaky_relu", "elu", "celu", "selu", "gelu", "silu", "mish"),
+    *("softplus", "hardswish", "sigmoid", "hardsigmoid", "tanh", "hardtanh"),
+}
+_CACHED_VALUES = 2**24  # the most weights to keep for the next batch
+
+Draw = Callable[[Site], Tensor]
+
+
+class Layer(NamedTuple):
+    """Dropout, if any, then a linear map, then steps that treat each unit alone."""
+
+    site: Site | None
+    weight: Tensor
+    bias: Tensor | None
+    after: list[Step]
+
+
+class Chain(NamedTuple):
+    source: Tensor  # what the first dropout receives
+    layers: list[Layer]
+    n_steps: int  # of the tape, which the chain replaces
+
+
+def _name(step: Step) -> str:
+    return step.func.overloadpacket.__name__.removesuffix("_")
+
+
+def _arguments(step: Step) -> dict[str, Any]:
+    return named_arguments(step.func, step.args, step.kwargs)
+
+
+def find_chain(tape: Tape) -> Chain | None:
+    """Return the dense layers that the tape starts with, if it does."""
+    source = current = tape.steps[0].args[0] if tape.steps else None
+    if tape.backups or not isinstance(source, Tensor) or source.ndim != 2:
+        return None
+    if source.dtype not in (torch.float32, torch.float64):
+        return None  # half precision would round differently
+    layers: list[Layer] = []
+    after: list[Step] = []
+    site, n_steps = None, 0
+    for position, step in enumerate(tape.steps):
+        # Each value must go to the next step and nowhere else.
+        if not step.args or step.args[0] is not current:
+            break
+        if position and current.last_use > position:  # type: ignore[union-attr]
+            break
+        name, others = _name(step), step.inputs[bool(position) :]
+        if site is None and name == "mul" and _is_unit_mask(tape, step, others):
+            site = tape.sites[others[0]]
+        elif others:
+            break
+        elif name == "linear" and (a := _arguments(step))["weight"].ndim == 2:
+            if layers:
+                layers[-1].after.extend(after)
+            layers.append(Layer(site, a["weight"], a["bias"], []))
+            site, after, n_steps = None, [], position + 1
+        elif site is None and (name in _ACTIVATIONS or _is_fixed_norm(step)):
+            after.append(step)
+        else:
+            break
+        (current,) = step.outputs
+    return Chain(source, layers, n_steps) if layers else None
+
+
+def _is_unit_mask(tape: Tape, step: Step, others: list[Slot]) -> bool:
+    if len(others) != 1 or others[0] not in tape.sites:
+        return False
+    width = step.args[0].shape[1]
+    return tape.sites[others[0]].keep is not None and others[0].shape == (1, width)
+
+
+def _is_fixed_norm(step: Step) -> bool:
+    return _name(step) == "batch_norm" and not _arguments(step)["training"]
+
+
+def _as_affine(norm: Step, units: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the scale and shift, as columns, that batch normalisation amounts to."""
+    a = _arguments(norm)
+    scale = (a["running_var"] + a["eps"]).rsqrt()
+    scale = scale if a["weight"] is None else scale * a["weight"]
+    shift = (0 if a["bias"] is None else a["bias"]) - a["running_mean"] * scale
+    return scale[units, None], shift[units, None]
+
+
+class SmallLayer(NamedTuple):
+    """A layer as one pass sees it."""
+
+    weight: Tensor
+    bias: Tensor
+    after: list[Callable[[Tensor], Tensor]]
+
+
+class SmallNet(NamedTuple):
+    """A pass through the chain."""
+
+    inputs: Tensor  # the units of the source that the first layer reads
+    outputs: Tensor  # the units of the first layer that are kept
+    layers: list[SmallLayer]
+
+
+class Pruner:
+    """Runs passes through a chain, and keeps their small nets between batches.
+
+    Where dropout keeps most units, the first layer costs less as a difference: its
+    whole output, which all passes share, minus the part from the dropped units.
+    """
+
+    def __init__(self) -> None:
+        self._key: list[Any] = []
+        self._nets: dict[int, SmallNet] = {}
+
+    def start(self, chain: Chain) -> None:
+        """Take the chain of a new batch."""
+        self._layers = [_fold(layer) for layer in chain.layers]
+        self._key = self._forget_unless_same(chain)
+        self._source = chain.source.T.contiguous()
+        site, weight, bias, _ = self._layers[0]
+        self._whole = None
+        if site.keep > 0.5:
+            self._whole = torch.addmm(
+                bias[:, None], weight, self._source, alpha=site.scale
+            )
+
+    def _forget_unless_same(self, chain: Chain) -> list[Any]:
+        key = []
+        for site, weight, bias, after in chain.layers:
+            key += [site and (site.number, site.keep, site.scale), weight, bias]
+            key += [part for s in after for part in (s.func, *s.args[1:], s.kwargs)]
+        is_same = len(key) == len(self._key) and all(
+            new is old or (not list_tensors([new, old]) and new == old)
+            for new, old in zip(key, self._key, strict=True)
+        )
+        if not is_same:
+            self._nets.clear()
+        return key
+
+    def run(self, index: int, draw: Draw) -> Tensor:
+        """Return the chain's output in pass `index`, with shape (n_rows, width)."""
+        net = self._nets.get(index) or self._shrink(draw)
+        size = sum(layer.weight.numel() for layer in net.layers)
+        if size * len(self._nets) < _CACHED_VALUES:
+            self._nets[index] = net
+        values = self._source.index_select(0, net.inputs)
+        for layer in net.layers:
+            if layer is net.layers[0] and self._whole is not None:
+                whole = self._whole.index_select(0, net.outputs)
+                values = whole.addmm_(layer.weight, values, alpha=-1)
+            else:
+                values = torch.addmm(layer.bias, layer.weight, values)
+            for function in layer.after:
+                values = function(values)
+        return values.T
+
+    def _shrink(self, draw: Draw) -> SmallNet:
+        device = self._source.device
+        masks = [
+            torch.ones(weight.shape[1], device=device)
+            if site is None
+            else draw(site)[0]
+            for site, weight, *_ in self._layers
+        ] + [torch.ones(len(self._layers[-1].weight), device=device)]
+        units = [mask.nonzero()[:, 0] for mask in masks]
+        if self._whole is not None:
+            units[0] = (masks[0] == 0).nonzero()[:, 0]
+        layers = []
+        for layer, inputs, outputs in zip(self._layers, units, units[1:], strict=False):
+            weight = layer.weight.index_select(0, outputs).index_select(1, inputs)
+            weight *= 1 if layer.site is None else layer.site.scale
+            after = [_on_units(step, outputs) for step in layer.after]
+            layers.append(SmallLayer(weight, layer.bias[outputs, None], after))
+        return SmallNet(units[0], units[1], layers)
+
+
+def _fold(layer: Layer) -> Any:
+    """Give a layer a bias, and absorb a batch normalisation that follows at once."""
+    site, weight, bias, after = layer
+    bias = weight.new_zeros(len(weight)) + (0 if bias is None else bias)
+    if after and _is_fixed_norm(after[0]):
+        scale, shift = _as_affine(after[0], torch.arange(len(weight)))
+        return Layer(site, weight * scale, bias * scale[:, 0] + shift[:, 0], after[1:])
+    return Layer(site, weight, bias, after)
+
+
+def _on_units(step: Step, units: Tensor) -> Callable[[Tensor], Tensor]:
+    if _is_fixed_norm(step):
+        scale, shift = _as_affine(step, units)
+        return lambda values: torch.addcmul(shift, values, scale, out=values)
+    in_place = getattr(torch.ops.aten, _name(step) + "_", step.func)
+    return lambda values: in_place(values, *step.args[1:], **step.kwargs)
