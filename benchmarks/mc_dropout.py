@@ -4,6 +4,7 @@ import copy
 import multiprocessing
 import resource
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -21,7 +22,7 @@ N_PASSES = 20
 
 def mlp(*widths, p=0.3, norm=nn.Identity):
     layers = []
-    for n_in, n_out in zip(widths, widths[1:-1], strict=False):
+    for n_in, n_out in pairwise(widths[:-1]):
         layers += [nn.Linear(n_in, n_out), norm(n_out), nn.ReLU(), nn.Dropout(p)]
     return nn.Sequential(*layers, nn.Linear(*widths[-2:]))
 

@@ -64,7 +64,7 @@ def find_chain(tape: Tape) -> Chain | None:
         # Each value must go to the next step and nowhere else.
         if not step.args or step.args[0] is not current:
             break
-        if position and current.last_use > position:  # type: ignore[union-attr]
+        if position and current.last_use > position:
             break
         name, others = _name(step), step.inputs[bool(position) :]
         if site is None and name == "mul" and _is_unit_mask(tape, step, others):

@@ -115,9 +115,8 @@ class Tape(TorchDispatchMode):
             if leaves_torch or torch.Tag.inplace_view in func.tags:
                 self._is_sound = False
             slots = [self._add_slot(tensor) for tensor in outputs]
-            self.steps.append(
-                Step(func, *template, list_tensors(template, Slot), slots)
-            )
+            inputs = list_tensors(template, Slot)
+            self.steps.append(Step(func, template[0], template[1], inputs, slots))
         return result
 
     def _add_slot(self, tensor: Tensor) -> Slot:
