@@ -114,7 +114,7 @@ def test_generated_nets(paths):
 def test_ordinary_mlps_are_pruned_throughout(paths, make):
     table, y = toys.blobs(300)
     calls = paths(make(max_epochs=1).fit(table, y).module_, table)
-    assert calls == {"run": 20, "replay": 1}  # the one replay checks the tape
+    assert calls == {"run": 25, "replay": 1}  # the one replay checks the tape
 
 
 def test_weights_that_change_between_batches_are_not_cached(paths):
@@ -122,6 +122,15 @@ def test_weights_that_change_between_batches_are_not_cached(paths):
         return F.linear(F.dropout(x.sum(1)), m.dense.weight * len(x) / 1e5 + 1)
 
     assert paths(custom(run, dense=nn.Linear(4, 4)))["run"]
+
+
+def test_module_never_acts_on_the_zeros_of_a_sketch(paths):
+    def run(m, x):
+        h = m.dense(F.dropout(x.sum(1)))
+        assert len(x) == 1 or h.any()
+        return h
+
+    assert paths(custom(run, dense=nn.Linear(4, 4))) == {"replay": 1}
 
 
 def outside_torch(h):

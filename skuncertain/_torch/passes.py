@@ -22,7 +22,7 @@ from .private import forward, private_copy
 from .pruning import Pruner, find_chain
 from .replay import CannotReplay, Tape
 
-_BATCH_VALUES = 2**21  # a small module gets larger batches, up to this many numbers
+_BATCH_VALUES = 2**22  # a small module gets larger batches, up to this many numbers
 _ROWS_WORTH_PRUNING = 256
 
 
@@ -77,6 +77,8 @@ class Passes:
                 self._forward(row, masks, 1)[0],
             )
         self._prunes = batches.n_rows >= _ROWS_WORTH_PRUNING
+        chain = find_chain(tape) if self._can_replay and self._prunes else None
+        self._sketches = chain is not None and chain.n_steps == len(tape.steps)
         size = batches.size
         if batches.is_sliced:
             size = max(size, _BATCH_VALUES // tape.n_values)
@@ -112,14 +114,15 @@ class Passes:
         return self._stack(self._forward(batch, masks, i)[0] for i in indices)
 
     def _fast_passes(self, batch: Any, masks: Masks) -> Iterator[Tensor]:
-        tape = Tape()
+        tape = Tape(self._sketches)
         output = self._forward(batch, masks, 0, tape)[0]
         if not tape.finish(output):
             raise CannotReplay
-        yield output
+        if not tape.sketch:
+            yield output
         if chain := find_chain(tape) if self._prunes else None:
             self._pruner.start(chain)
-        for index in range(1, self._n_passes):
+        for index in range(0 if tape.sketch else 1, self._n_passes):
             draw = partial(masks.draw, index=index)
             if chain is None:
                 yield tape.replay(draw)

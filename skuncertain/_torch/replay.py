@@ -49,6 +49,12 @@ def _memory(tensor: Tensor) -> int:
 class Tape(TorchDispatchMode):
     """Records one pass, and replays it with other masks.
 
+    Parameters
+    ----------
+    sketch : bool
+        Save the work of the recorded pass, whose output is then meaningless, by
+        giving zeros for each dense layer that a mask reaches.
+
     Attributes
     ----------
     steps : list of Step
@@ -62,8 +68,9 @@ class Tape(TorchDispatchMode):
         How many numbers the pass wrote, as a measure of its memory.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, sketch: bool = False) -> None:
         super().__init__()
+        self.sketch = sketch
         self.steps: list[Step] = []
         self.sites: dict[Slot, Site] = {}
         self.backups: list[tuple[Tensor, Tensor]] = []
@@ -105,7 +112,10 @@ class Tape(TorchDispatchMode):
                 if _memory(tensor) not in self._fresh:
                     self.backups.append((tensor, tensor.clone()))
                     self._varying.add(_memory(tensor))
-        result = func(*args, **kwargs)
+        if is_step and self.sketch and func is torch.ops.aten.linear.default:
+            result = args[0].new_zeros(args[0].shape[:-1] + args[1].shape[:-1])
+        else:
+            result = func(*args, **kwargs)
         outputs = list_tensors(result)
         self.n_values += sum(t.numel() for t in outputs if _memory(t) not in read)
         if is_step:
@@ -114,6 +124,8 @@ class Tape(TorchDispatchMode):
             )
             if leaves_torch or torch.Tag.inplace_view in func.tags:
                 self._is_sound = False
+                if self.sketch:  # before the module can act on the zeros
+                    raise CannotReplay
             slots = [self._add_slot(tensor) for tensor in outputs]
             inputs = list_tensors(template, Slot)
             self.steps.append(Step(func, template[0], template[1], inputs, slots))
