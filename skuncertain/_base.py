@@ -22,7 +22,7 @@ from ._compose import final_step, open_end, unwrap
 from ._labels import as_labels
 from ._logits import OUTPUTS
 from ._measures import Chunk, get_measure
-from ._reader import Reader, Streaming, collect, has_samples
+from ._reader import Reader, Streaming, collect, has_samples, is_selective
 from ._torch.mlp import MLPNet
 from ._torch.nets import check_net, is_net, needs_encoding
 from ._torch.rows import check_rows, count_rows, dataset_targets, is_dataset
@@ -176,7 +176,7 @@ class BaseWrapper(Streaming, ClassifierMixin, MetaEstimatorMixin, BaseEstimator)
         final = final_step(estimator)
         if is_net(final):
             check_net(final, self.output)
-        elif isinstance(final, BaseWrapper) and hasattr(final, "accept"):
+        elif is_selective(final):
             raise TypeError(
                 f"{type(final).__name__} must be outermost. {NESTING_ORDER}"
             )

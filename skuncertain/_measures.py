@@ -83,17 +83,23 @@ _OF_PROBA = {
 }
 
 
-def get_measure(measure: str, has_samples: bool) -> Callable[[Chunk], Array]:
-    """Return the function that gives each row of a chunk its uncertainty."""
+def resolve_measure(measure: str, has_samples: bool) -> str:
+    """Return the name of the measure to use, or refuse one that cannot be had."""
     check_option(measure, "measure", ["auto", *_OF_SAMPLES, *_OF_PROBA])
     if measure == "auto":
-        measure = "variance" if has_samples else "least_confidence"
+        return "variance" if has_samples else "least_confidence"
     if measure in _OF_SAMPLES and not has_samples:
         raise ValueError(
             f"measure={measure!r} needs several predictions of each row, and this "
             "model makes one. Wrap the net in MCDropoutClassifier or "
             f"DeepEnsembleClassifier, or use one of {list(_OF_PROBA)}."
         )
+    return measure
+
+
+def get_measure(measure: str, has_samples: bool) -> Callable[[Chunk], Array]:
+    """Return the function that gives each row of a chunk its uncertainty."""
+    measure = resolve_measure(measure, has_samples)
 
     def apply(chunk: Chunk) -> Array:
         if measure in _OF_SAMPLES and chunk.samples is not None:

@@ -1,15 +1,15 @@
 """Uncertainty from a model that does not forward `predict_uncertainty`."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from ._compose import final_step, transform
 from ._inspect import make_reader
-from ._measures import Chunk, get_measure
-from ._reader import Streaming, collect, has_samples
+from ._measures import Chunk, get_measure, resolve_measure
+from ._reader import Streaming, collect, has_samples, is_selective
 from ._torch.nets import is_net
 from ._torch.rows import check_rows, count_rows
 from ._typing import Array, Data, Estimator
@@ -73,7 +73,7 @@ def predict_frame(
     -------
     frame : pandas.DataFrame
         With X's index, and the columns `prediction`, `probability_<class>` for each
-        class and `uncertainty`.
+        class and `uncertainty`. A :class:`SelectiveClassifier` adds `accepted`.
 
     Examples
     --------
@@ -85,25 +85,51 @@ def predict_frame(
     ['prediction', 'probability_0', 'probability_1', 'uncertainty']
     """
     pandas = import_optional("pandas", extra="pandas")
-    final = _check_model(model)
-    reducer = get_measure(measure, has_samples(model))
+    result = predict_all(model, X, measure)
+    names = [f"probability_{label}" for label in result.classes]
+    columns = {
+        "prediction": result.labels,
+        **dict(zip(names, result.proba.T, strict=True)),
+        "uncertainty": result.uncertainty,
+    }
+    if result.accepted is not None:
+        columns["accepted"] = result.accepted
     index = X.index if isinstance(X, pandas.DataFrame | pandas.Series) else None
+    return pandas.DataFrame(columns, index=index)
+
+
+class Predictions(NamedTuple):
+    """All that a model says about some rows."""
+
+    classes: Array
+    labels: Array
+    proba: Array
+    uncertainty: Array
+    accepted: Array | None = None
+
+
+def predict_all(model: Estimator, X: Data, measure: str) -> Predictions:
+    """Predict everything from one round of passes."""
+    final = _check_model(model)
+    reducers = [lambda chunk: chunk.log_proba, get_measure(measure, has_samples(model))]
+    if is_selective(final):
+        reducers.append(final._accepts)
     X = check_rows(X)
     classes, chunks = _stream(model, X)
-    log_proba, uncertainty = collect(
-        chunks, count_rows(X), lambda chunk: chunk.log_proba, reducer
-    )
+    log_proba, *others = collect(chunks, count_rows(X), *reducers)
     if isinstance(final, Streaming) or is_net(final):
-        prediction = classes[log_proba.argmax(axis=1)]
+        labels = classes[log_proba.argmax(axis=1)]
     else:  # it may have a decision threshold of its own
-        prediction = final.predict(transform(model, X))
-    proba = np.exp(log_proba).T
-    columns = {
-        f"probability_{label}": p for label, p in zip(classes, proba, strict=True)
-    }
-    return pandas.DataFrame(
-        {"prediction": prediction, **columns, "uncertainty": uncertainty}, index=index
-    )
+        labels = final.predict(transform(model, X))
+    return Predictions(classes, labels, np.exp(log_proba), *others)
+
+
+def review_measure(model: Estimator, measure: str = "auto") -> str:
+    """Resolve a measure, reading "auto" as the one that the model reviews by."""
+    final = _check_model(model)
+    if measure == "auto" and is_selective(final):
+        return final.measure_
+    return resolve_measure(measure, has_samples(model))
 
 
 def _check_model(model: Estimator) -> Estimator:

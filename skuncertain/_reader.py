@@ -32,6 +32,10 @@ def has_samples(model: Estimator) -> bool:
     return hasattr(final_step(model), "sample_proba")
 
 
+def is_selective(final: Estimator) -> bool:
+    return isinstance(final, Streaming) and hasattr(final, "accept")
+
+
 def iter_transformed(model: Estimator, X: Data) -> Iterator[Data]:
     """Yield runs of rows as the model's final step receives them."""
     for block in [X] if is_dataset(X) else iter_blocks(X, _BLOCK_ROWS):

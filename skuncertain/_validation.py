@@ -42,6 +42,20 @@ def check_weights(sample_weight: Data, n_rows: int) -> Array:
     return weights
 
 
+def are_counts(weights: Array) -> bool:
+    """Tell whether weights stand for repeated rows, as whole numbers do.
+
+    Other weights have no natural scale, so they are worth their effective number of
+    rows, sum(w) ** 2 / sum(w ** 2).
+    """
+    return bool((weights == np.rint(weights)).all())
+
+
+def count_effective_rows(weights: Array) -> float:
+    total = float(weights.sum())
+    return total if are_counts(weights) else 1 / float(np.square(weights / total).sum())
+
+
 def import_optional(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or name the extra that installs it."""
     try:

@@ -1,5 +1,8 @@
 """Cross-validation that knows about uncertainty and calibration."""
 
+from copy import copy
+from dataclasses import dataclass
+from fnmatch import fnmatch
 from typing import Any
 
 import numpy as np
@@ -14,8 +17,9 @@ from ._splits import Split, make_folds
 from ._torch.rows import check_rows, count_rows, take_rows
 from ._torch.seeding import draw_seed
 from ._typing import Array, Data, Estimator
+from .metrics._scorers import neg_ece_scorer, neg_log_loss_scorer
 
-__all__ = ["cross_val_uncertainty"]
+__all__ = ["cross_val_uncertainty", "refit_best_calibrated"]
 
 
 def cross_val_uncertainty(
@@ -96,6 +100,71 @@ def _fold_uncertainty(
         estimator, X, y, rows=train, seed=seed, output="auto", params=params
     )
     chunks = reader.stream(take_rows(X, test), reader.labels)
-    return collect(chunks, len(test), get_measure(measure, has_samples(reader.model)))[
-        0
-    ]
+    reducer = get_measure(measure, has_samples(reader.model))
+    return collect(chunks, len(test), reducer)[0]
+
+
+@dataclass(eq=False)
+class _BestCalibrated:
+    scoring: dict[str, Any]
+
+    def __call__(self, cv_results: dict[str, Any]) -> int:
+        if not all(f"mean_test_{name}" in cv_results for name in self.scoring):
+            raise ValueError(
+                f"This refit rule needs the scores {list(self.scoring)}. Pass "
+                "`scoring=rule.scoring` to the search, beside `refit=rule`."
+            )
+        fit = np.asarray(cv_results["mean_test_neg_log_loss"])
+        calibration = np.asarray(cv_results["mean_test_neg_ece"])
+        scored = np.flatnonzero(np.isfinite(fit + calibration))
+        if not len(scored):
+            raise ValueError(
+                "No candidate has finite scores. Pass error_score='raise' to the "
+                "search to see why."
+            )
+        best = scored[fit[scored].argmax()]
+        n_splits = sum(fnmatch(key, "split*_test_neg_ece") for key in cv_results)
+        # A search's standard deviation has the divisor n_splits.
+        error = cv_results["std_test_neg_log_loss"][best] / max(n_splits - 1, 1) ** 0.5
+        close = scored[fit[scored] >= fit[best] - error]
+        return int(max(close, key=lambda index: (calibration[index], fit[index])))
+
+
+def refit_best_calibrated(scorer: Any = neg_ece_scorer) -> _BestCalibrated:
+    """Make a `refit=` rule that picks a calibrated model among the good ones.
+
+    A search on the ECE alone is won by a model that always predicts the class
+    frequencies. This rule keeps the candidates whose log loss is within one standard
+    error of the best, and of those picks the best calibrated.
+
+    Parameters
+    ----------
+    scorer : callable, default=neg_ece_scorer
+        Scores calibration; see :func:`skuncertain.metrics.make_ece_scorer`.
+
+    Returns
+    -------
+    rule : callable
+        Pass it as `refit`, and its attribute `scoring` as `scoring`. That is a dict
+        with the keys "neg_log_loss" and "neg_ece", to which you may add others.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from sklearn.linear_model import LogisticRegression
+    >>> from sklearn.model_selection import GridSearchCV
+    >>> from skuncertain.model_selection import refit_best_calibrated
+    >>> rule = refit_best_calibrated()
+    >>> model, grid = LogisticRegression(max_iter=500), {"C": [1e-9, 1]}
+    >>> search = GridSearchCV(model, grid, scoring=rule.scoring, refit=rule)
+    >>> search.fit(*load_iris(return_X_y=True)).best_params_
+    {'C': 1}
+    """
+    if not callable(scorer):
+        raise TypeError(
+            f"scorer must be a scorer, such as neg_ece_scorer; got {type(scorer)}. If "
+            "a search made this call, pass it refit_best_calibrated() with brackets."
+        )
+    # Copies, so that `set_score_request` changes only this rule's scorers.
+    scoring = {"neg_log_loss": copy(neg_log_loss_scorer), "neg_ece": copy(scorer)}
+    return _BestCalibrated(scoring)

@@ -7,7 +7,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
 from skorch.callbacks import EpochScoring
 
-from skuncertain import MLPNet
+from skuncertain import MLPNet, metrics
 from skuncertain.metrics import expected_calibration_error as ece
 from skuncertain.metrics import make_ece_scorer, neg_ece_scorer
 
@@ -75,3 +75,16 @@ def test_epoch_scoring(make, caching):
 def test_bad_options_fail_before_the_search(options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         make_ece_scorer(**options)
+
+
+@pytest.mark.parametrize("name", ["maximum", "debiased", "smooth"])
+def test_any_error_can_score(name):
+    error = getattr(metrics, f"{name}_calibration_error")
+    model, weights = LogisticRegression(C=0.01).fit(X, y), np.arange(len(y)) % 3
+    expected = error(y, model.predict_proba(X), sample_weight=weights)
+    assert make_ece_scorer(metric=error)(model, X, y, weights) == -expected < 0
+
+
+def test_an_interval_cannot_score():
+    with pytest.raises(TypeError, match="one number"):
+        make_ece_scorer(metric=metrics.calibration_error_interval)

@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.utils import check_scalar
 
 from .._typing import Array
-from .._validation import check_option
+from .._validation import are_counts, check_option
 from ._forecasts import Forecast
 
 
@@ -18,6 +18,7 @@ class Bins(NamedTuple):
     frequency: Array  # how often the event happened
     weight: Array
     of_row: Array  # each row's bin
+    forecast: Forecast
 
     @property
     def share(self) -> Array:
@@ -26,6 +27,24 @@ class Bins(NamedTuple):
     @property
     def gap(self) -> Array:
         return self.frequency - self.proba
+
+    @property
+    def size(self) -> Array:
+        """The number of independent rows that each bin is worth."""
+        weights = self.forecast.weights
+        if are_counts(weights):
+            return self.weight
+        return 1 / np.bincount(self.of_row, (weights / self.weight[self.of_row]) ** 2)
+
+    @property
+    def noise(self) -> Array:
+        """An unbiased estimate of the variance of each frequency.
+
+        A lone row gives none, so it gets the variance that its probability states.
+        """
+        spare = self.size - 1
+        observed = self.frequency * (1 - self.frequency) / np.maximum(spare, 1e-9)
+        return np.where(spare > 1e-9, observed, self.proba * (1 - self.proba))
 
 
 def make_bins(forecast: Forecast, n_bins: int, strategy: str) -> Bins:
@@ -42,7 +61,7 @@ def make_bins(forecast: Forecast, n_bins: int, strategy: str) -> Bins:
         np.bincount(index, forecast.weights * values) / weight
         for values in (forecast.proba, forecast.happened)
     )
-    return Bins(proba, frequency, weight, index)
+    return Bins(proba, frequency, weight, index, forecast)
 
 
 def _uniform(forecast: Forecast, n_bins: int) -> Array:

@@ -21,6 +21,7 @@ class Forecast(NamedTuple):
     happened: Array
     weights: Array
     kind: str
+    label: Any = None  # the class, unless the event is that the top one is right
 
 
 def iter_forecasts(
@@ -40,7 +41,7 @@ def iter_forecasts(
             "inconsistent numbers of samples."
         )
     weights = check_weights(sample_weight, len(y))
-    proba, true, positive = _match_columns(y, proba, labels, pos_label)
+    proba, true, positive, names = _match_columns(y, proba, labels, pos_label)
     if sample_weight is not None:
         counted = weights > 0
         proba, true, weights = proba[counted], true[counted], weights[counted]
@@ -59,7 +60,25 @@ def iter_forecasts(
         yield Forecast(stated.clip(0, 1), top == true, weights, kind)
     else:
         for column in [positive] if kind == "positive" else range(n_classes):
-            yield Forecast(proba[:, column].clip(0, 1), true == column, weights, kind)
+            stated = proba[:, column].clip(0, 1)
+            yield Forecast(stated, true == column, weights, kind, names[column])
+
+
+def one_forecast(
+    y_true: Data,
+    y_proba: Data,
+    kind: str,
+    labels: Data,
+    pos_label: Any,
+    sample_weight: Data,
+) -> Forecast:
+    """Like `iter_forecasts`, for a result that cannot be averaged over classes."""
+    if kind == "classwise":
+        raise ValueError(
+            "kind='classwise' is not available here. Take one class at a time, with "
+            "kind='positive' and pos_label."
+        )
+    return next(iter_forecasts(y_true, y_proba, kind, labels, pos_label, sample_weight))
 
 
 def _check_proba(y_proba: Data) -> Array:
@@ -85,12 +104,16 @@ def _check_proba(y_proba: Data) -> Array:
 
 def _match_columns(
     y: Array, proba: Array, labels: Data, pos_label: Any
-) -> tuple[Array, Array, int]:
-    """Return one column a class, each row's true column or -1, and the positive one."""
+) -> tuple[Array, Array, int, list[Any]]:
+    """Return one column a class, and what they mean.
+
+    That is each row's true column or -1, the positive column, and the columns' labels.
+    """
     n_classes = max(proba.shape[1], 2)
     names_lone_column = proba.shape[1] == 1 and pos_label is not None
     if names_lone_column and labels is None and len(np.unique(y)) == 1:
         true, positive = find_columns(y, np.array([pos_label])) + 1, 1
+        names = [None, pos_label]
     else:
         labels = column_labels(y, n_classes, labels)
         true = find_columns(y, labels)
@@ -99,9 +122,10 @@ def _match_columns(
                 f"None of y_true's labels {preview(np.unique(y))} is among the classes "
                 f"{preview(labels)}. Pass y_true in the form that the model learnt."
             )
-        if pos_label is not None and pos_label not in labels.tolist():
+        names = labels.tolist()
+        if pos_label is not None and pos_label not in names:
             raise ValueError(f"pos_label={pos_label!r} is not in {preview(labels)}.")
-        positive = 1 if pos_label is None else labels.tolist().index(pos_label)
+        positive = 1 if pos_label is None else names.index(pos_label)
     if proba.shape[1] == 1:
         proba = np.hstack([1 - proba, proba] if positive else [proba, 1 - proba])
-    return proba, true, positive
+    return proba, true, positive, names

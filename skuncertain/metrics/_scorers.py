@@ -5,16 +5,20 @@ column when a fold lacks one, so these call the estimator themselves.
 """
 
 from collections.abc import Callable
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
 from sklearn.utils.metadata_routing import MetadataRequest
 
 from .._compose import final_step
+from .._labels import as_labels, find_columns
+from .._predict import predict_all, review_measure
 from .._torch.nets import declared_labels, is_net
 from .._torch.rows import dataset_targets, is_dataset
 from .._typing import Array, Data, Estimator
 from ._errors import expected_calibration_error
+from ._risk import aurc
 
 
 def predict_with_labels(estimator: Estimator, X: Data) -> tuple[Array, Array]:
@@ -60,7 +64,7 @@ class Scorer:
         shown = (
             f"{k}={getattr(v, '__name__', repr(v))}" for k, v in self._options.items()
         )
-        return f"Scorer({', '.join(shown)})"
+        return f"Scorer({', '.join([self._loss.__name__.lstrip('_'), *shown])})"
 
 
 def _calibration_loss(
@@ -105,9 +109,30 @@ def make_ece_scorer(
         raise TypeError(f"The scorer supplies {reserved} itself, when it is called.")
     # A search turns a scorer's error into NaN, so meet bad options now.
     trial = options | {"pos_label": None} if "pos_label" in options else options
-    metric([0, 1], [0.2, 0.8], labels=[0, 1], **trial)
+    if not isinstance(metric([0, 1], [0.2, 0.8], labels=[0, 1], **trial), Real):
+        raise TypeError("metric must return one number, as the calibration errors do.")
     return Scorer(_calibration_loss, metric=metric, **options)
 
+
+def _log_loss(estimator: Estimator, X: Data, y: Data, sample_weight: Data) -> float:
+    """Return scikit-learn's log loss, also where a fold lacks a class."""
+    proba, labels = predict_with_labels(estimator, X)
+    true = find_columns(as_labels(y), np.asarray(labels))
+    stated = np.where(true >= 0, proba[np.arange(len(true)), true], 0).astype(float)
+    losses = -np.log(np.maximum(stated, np.finfo(float).eps))
+    return float(np.average(losses, weights=sample_weight))
+
+
+def _aurc(estimator: Estimator, X: Data, y: Data, sample_weight: Data) -> float:
+    result = predict_all(estimator, X, review_measure(estimator))
+    return aurc(y, result.labels, result.uncertainty, sample_weight=sample_weight)
+
+
+neg_log_loss_scorer = Scorer(_log_loss)
+
+#: Minus the :func:`aurc` of `predict_uncertainty`, for `scoring=`. A
+#: `SelectiveClassifier` is scored on its own `measure`.
+neg_aurc_scorer = Scorer(_aurc)
 
 #: Minus the expected calibration error with its default options, for `scoring=`.
 neg_ece_scorer = make_ece_scorer()

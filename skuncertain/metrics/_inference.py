@@ -1,0 +1,160 @@
+"""What a sample says about the true calibration error."""
+
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.optimize import brentq
+from scipy.stats import chi2, ncx2
+from sklearn.utils import check_random_state, check_scalar
+
+from .._typing import Data, RandomState
+from .._validation import are_counts, check_fraction
+from ._bins import make_bins
+from ._forecasts import one_forecast
+
+
+def calibration_error_interval(
+    y_true: Data,
+    y_proba: Data,
+    *,
+    confidence_level: float = 0.95,
+    n_bins: int = 10,
+    strategy: str = "quantile",
+    kind: str = "auto",
+    labels: Data = None,
+    pos_label: Any = None,
+    sample_weight: Data = None,
+) -> tuple[float, float]:
+    """Return a confidence interval for the true root-mean-square gap over the bins.
+
+    The mean squared gap is close to a scaled noncentral chi-square variable, whose
+    noncentrality is the true error. The interval holds each true error that would make
+    the observed value unsurprising. Unlike a bootstrap, it can include 0. It assumes
+    independent rows, and errs on the wide side.
+
+    Parameters
+    ----------
+    y_true : array-like of shape (n_samples,)
+        True labels.
+    y_proba : array-like of shape (n_samples, n_classes) or (n_samples,)
+        Probabilities. One column is the probability of the positive class.
+    confidence_level : float, default=0.95
+        How often the interval should hold the true error.
+    n_bins, strategy, kind, labels, pos_label, sample_weight : optional
+        See :func:`debiased_calibration_error`. `kind` cannot be "classwise".
+
+    Returns
+    -------
+    low, high : float
+
+    Examples
+    --------
+    >>> from skuncertain.metrics import calibration_error_interval
+    >>> low, high = calibration_error_interval([1, 1, 1, 0] * 100, [0.9] * 400)
+    >>> print(f"{low:.2f} to {high:.2f}")
+    0.11 to 0.19
+    """
+    check_fraction(confidence_level, "confidence_level")
+    forecast = one_forecast(y_true, y_proba, kind, labels, pos_label, sample_weight)
+    bins = make_bins(forecast, n_bins, strategy)
+    share, size, squares = bins.share, bins.size, bins.gap**2
+    square = share @ squares
+
+    # The error could lie in any bin, so the scale is the noisiest one's. Two more hits
+    # and misses keep a bin without a miss from seeming certain.
+    padded = (bins.frequency * size + 2) / (size + 4)
+    scale = np.max(share * padded * (1 - padded) / size)
+    if square > 0:  # the bins' shares vary by chance too
+        scale += share**2 / size @ (squares - square) ** 2 / (4 * square)
+    scale = max(scale, 1e-8 * square)  # beyond this, SciPy's series are too long
+
+    # Each end takes the estimate of the noise that moves it outwards.
+    stated = bins.proba * (1 - bins.proba) / size
+    most = max(share @ np.maximum(bins.noise, stated) / scale, 1)
+    least = max(share @ np.minimum(bins.noise, stated) / scale, 1)
+    tail = (1 - confidence_level) / 2
+    low = _noncentrality(square / scale, most, 1 - tail)
+    # A luckily small gap is no reason for a narrow interval.
+    high = _noncentrality(max(square / scale, chi2.median(least)), least, tail)
+    return min(float(np.sqrt(low * scale)), 1.0), min(float(np.sqrt(high * scale)), 1.0)
+
+
+def _noncentrality(value: float, degrees: float, quantile: float) -> float:
+    """Return the noncentrality that puts `value` at a quantile, or 0 if none does."""
+    if chi2.cdf(value, degrees) <= quantile:
+        return 0.0
+    beyond = (np.sqrt(value) + 10) ** 2
+    return brentq(lambda nc: ncx2.cdf(value, degrees, nc) - quantile, 0, beyond)
+
+
+class CalibrationTestResult(NamedTuple):
+    """The root-mean-square gap, and the chance of one as large if calibrated."""
+
+    statistic: float
+    pvalue: float
+
+
+def calibration_test(
+    y_true: Data,
+    y_proba: Data,
+    *,
+    random_state: RandomState = None,
+    n_resamples: int = 999,
+    n_bins: int = 10,
+    strategy: str = "quantile",
+    kind: str = "auto",
+    labels: Data = None,
+    pos_label: Any = None,
+    sample_weight: Data = None,
+) -> CalibrationTestResult:
+    """Test the hypothesis that the probabilities are calibrated.
+
+    Outcomes are drawn again from the stated probabilities, to see how often chance
+    gives gaps as large as those observed. For independent rows, the test keeps its
+    level at any sample size. A large p-value does not prove calibration:
+    :func:`calibration_error_interval` shows how large an error remains possible.
+
+    Parameters
+    ----------
+    y_true : array-like of shape (n_samples,)
+        True labels.
+    y_proba : array-like of shape (n_samples, n_classes) or (n_samples,)
+        Probabilities. One column is the probability of the positive class.
+    random_state : int, RandomState instance or None, default=None
+        Controls the draws.
+    n_resamples : int, default=999
+        Number of draws. The p-value is at least `1 / (n_resamples + 1)`.
+    n_bins, strategy, kind, labels, pos_label, sample_weight : optional
+        See :func:`debiased_calibration_error`. `kind` cannot be "classwise".
+
+    Returns
+    -------
+    result : named tuple
+        `statistic`, the root-mean-square gap over the bins, and `pvalue`.
+
+    Examples
+    --------
+    >>> from skuncertain.metrics import calibration_test
+    >>> calibration_test([1, 1, 1, 0] * 100, [0.9] * 400, random_state=0).pvalue
+    0.001
+    """
+    check_scalar(n_resamples, "n_resamples", Integral, min_val=1)
+    forecast = one_forecast(y_true, y_proba, kind, labels, pos_label, sample_weight)
+    bins = make_bins(forecast, n_bins, strategy)
+    rng = check_random_state(random_state)
+    proba, weights, share = forecast.proba, forecast.weights, bins.share
+    are_repeats = are_counts(weights) and weights.max() > 1
+
+    def resample() -> float:
+        if are_repeats:
+            hits = rng.binomial(weights.astype(np.int64), proba)
+        else:
+            hits = weights * (rng.random_sample(len(proba)) < proba)
+        return share @ (np.bincount(bins.of_row, hits) / bins.weight - bins.proba) ** 2
+
+    square = share @ bins.gap**2
+    # Rounding must not turn a tie into evidence.
+    n_as_large = sum(resample() >= square * (1 - 1e-9) for _ in range(n_resamples))
+    pvalue = (1 + n_as_large) / (1 + n_resamples)
+    return CalibrationTestResult(float(np.sqrt(square)), float(pvalue))

@@ -1,0 +1,116 @@
+"""How well an uncertainty ranks the errors."""
+
+import numpy as np
+from scipy.special import digamma
+from sklearn.utils import check_array, check_consistent_length
+
+from .._labels import as_labels, preview
+from .._typing import Array, Data
+from .._validation import check_weights, count_effective_rows
+
+
+def risk_coverage_curve(
+    y_true: Data, y_pred: Data, uncertainty: Data, *, sample_weight: Data = None
+) -> tuple[Array, Array, Array]:
+    """Return the error rate of the accepted rows, at each threshold of uncertainty.
+
+    Parameters
+    ----------
+    y_true : array-like of shape (n_samples,)
+        True labels.
+    y_pred : array-like of shape (n_samples,)
+        Predicted labels.
+    uncertainty : array-like of shape (n_samples,)
+        Higher means less sure.
+    sample_weight : array-like of shape (n_samples,), default=None
+        A weight of 2 counts as the row twice.
+
+    Returns
+    -------
+    coverage : ndarray of shape (n_thresholds,)
+        The share of rows whose uncertainty is at most the threshold. It rises to 1.
+    risk : ndarray of shape (n_thresholds,)
+        Their error rate.
+    thresholds : ndarray of shape (n_thresholds,)
+        The distinct uncertainties, so tied rows are accepted together.
+
+    Examples
+    --------
+    >>> from skuncertain.metrics import risk_coverage_curve
+    >>> risk_coverage_curve([0, 1, 1, 0], [0, 1, 0, 0], [0.1, 0.2, 0.4, 0.4])
+    (array([0.25, 0.5 , 1.  ]), array([0.  , 0.  , 0.25]), array([0.1, 0.2, 0.4]))
+    """
+    thresholds, rows, errors = _tally(y_true, y_pred, uncertainty, sample_weight)
+    accepted = np.cumsum(rows)
+    return accepted / accepted[-1], np.cumsum(errors) / accepted, thresholds
+
+
+def aurc(
+    y_true: Data, y_pred: Data, uncertainty: Data, *, sample_weight: Data = None
+) -> float:
+    """Return the area under the risk-coverage curve.
+
+    It is the mean, over k from 1 to `n_samples`, of the error rate of the k most
+    certain rows. Tied rows count as the average over all their orders. An uncertainty
+    that says nothing scores the overall error rate, so compare it with that.
+
+    Parameters
+    ----------
+    y_true, y_pred, uncertainty, sample_weight : array-like of shape (n_samples,)
+        See :func:`risk_coverage_curve`.
+
+    Returns
+    -------
+    area : float
+        Between 0 and 1; lower is better.
+
+    Examples
+    --------
+    >>> from skuncertain.metrics import aurc
+    >>> round(aurc([0, 1, 1, 0], [0, 1, 0, 0], [0.1, 0.2, 0.4, 0.3]), 4)
+    0.0625
+    """
+    _, rows, errors = _tally(y_true, y_pred, uncertainty, sample_weight)
+    after = np.cumsum(rows)
+    before, rate = after - rows, errors / rows
+    # Within a tie, errors accrue evenly: the risk at k is rate + surplus / k.
+    surplus = np.cumsum(errors) - rate * after
+    total = errors.sum() + surplus @ (digamma(after + 1) - digamma(before + 1))
+    return float(np.clip(total / after[-1], 0, 1))
+
+
+def find_errors(y_true: Data, y_pred: Data) -> Array:
+    """Tell which predictions are wrong."""
+    true, predicted = as_labels(y_true, "y_true"), as_labels(y_pred, "y_pred")
+    check_consistent_length(true, predicted)
+    if (true.dtype.kind in "biuf") != (predicted.dtype.kind in "biuf"):
+        raise ValueError(
+            f"y_true has labels such as {preview(true[:2])} and y_pred such as "
+            f"{preview(predicted[:2])}. Give both as strings, or both as numbers."
+        )
+    return true != predicted
+
+
+def check_uncertainty(uncertainty: Data, n_rows: int) -> Array:
+    values = check_array(
+        uncertainty, ensure_2d=False, dtype=np.float64, input_name="uncertainty"
+    )
+    if values.shape not in [(n_rows,), (n_rows, 1)]:
+        raise ValueError(
+            f"uncertainty has shape {values.shape}; expected ({n_rows},), one number "
+            "a row."
+        )
+    return values.ravel()
+
+
+def _tally(
+    y_true: Data, y_pred: Data, uncertainty: Data, sample_weight: Data
+) -> tuple[Array, Array, Array]:
+    """Return each distinct uncertainty, with its numbers of rows and of errors."""
+    wrong = find_errors(y_true, y_pred)
+    values = check_uncertainty(uncertainty, len(wrong))
+    weights = check_weights(sample_weight, len(wrong))
+    weights = weights * (count_effective_rows(weights) / weights.sum())
+    values, wrong, weights = (a[weights > 0] for a in (values, wrong, weights))
+    thresholds, tie = np.unique(values, return_inverse=True)
+    return thresholds, np.bincount(tie, weights), np.bincount(tie, weights * wrong)

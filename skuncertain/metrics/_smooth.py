@@ -1,0 +1,71 @@
+"""A calibration error without bins."""
+
+from typing import Any
+
+import numpy as np
+from scipy.fft import dct, idct
+from scipy.integrate import trapezoid
+from scipy.optimize import brentq
+
+from .._typing import Data
+from ._forecasts import Forecast, iter_forecasts
+
+_N_CELLS = 2**13
+
+
+def smooth_calibration_error(
+    y_true: Data,
+    y_proba: Data,
+    *,
+    kind: str = "auto",
+    labels: Data = None,
+    pos_label: Any = None,
+    sample_weight: Data = None,
+) -> float:
+    """Return the mean gap after smoothing with a kernel in place of bins.
+
+    The kernel is a Gaussian, reflected at 0 and 1, whose width equals the error that
+    it measures (Błasiok and Nakkiran, 2023). So there is nothing to tune, and a small
+    change in the probabilities makes a small change in the result.
+
+    Parameters
+    ----------
+    y_true : array-like of shape (n_samples,)
+        True labels.
+    y_proba : array-like of shape (n_samples, n_classes) or (n_samples,)
+        Probabilities. One column is the probability of the positive class.
+    kind, labels, pos_label, sample_weight : optional
+        See :func:`expected_calibration_error`.
+
+    Returns
+    -------
+    error : float
+        Between 0 and 1; lower is better.
+
+    Examples
+    --------
+    >>> from skuncertain.metrics import smooth_calibration_error
+    >>> round(smooth_calibration_error([1, 1, 1, 0], [0.9, 0.9, 0.9, 0.9]), 2)
+    0.15
+    """
+    forecasts = iter_forecasts(y_true, y_proba, kind, labels, pos_label, sample_weight)
+    return float(np.mean([_smooth_error(forecast) for forecast in forecasts]))
+
+
+def _smooth_error(forecast: Forecast) -> float:
+    proba = forecast.proba.astype(np.float64)
+    residuals = (forecast.happened - proba) * forecast.weights / forecast.weights.sum()
+    # Share each residual between the two nearest points of a grid.
+    left = np.minimum((proba * _N_CELLS).astype(int), _N_CELLS - 1)
+    to_right = residuals * (proba * _N_CELLS - left)
+    mass = np.bincount(left, residuals - to_right, _N_CELLS + 1)
+    mass += np.bincount(left + 1, to_right, _N_CELLS + 1)
+    mass[[0, -1]] *= 2  # each end coincides with its reflection
+    # A reflected Gaussian multiplies each cosine by a number.
+    cosines, frequencies = dct(mass, type=1), np.pi * np.arange(_N_CELLS + 1)
+
+    def excess(width: float) -> float:
+        damping = np.exp(-np.minimum((frequencies * width) ** 2 / 2, 100))
+        return trapezoid(np.abs(idct(cosines * damping, type=1))) - width
+
+    return min(brentq(excess, 0, 2), 1.0)

@@ -1,0 +1,199 @@
+"""The reliability diagram."""
+
+from typing import Any, Self
+
+import numpy as np
+from scipy.stats import binom
+
+from .._compose import final_step
+from .._typing import Array, Data, Estimator
+from .._validation import check_fraction
+from ..metrics._bins import make_bins
+from ..metrics._errors import mean_gap
+from ..metrics._forecasts import one_forecast
+from ..metrics._scorers import predict_with_labels
+from ._axes import Axes, get_axes, legend_entry, probability_label
+
+_STRIP = "_row_counts"
+
+
+class ReliabilityDisplay:
+    """Observed frequency against stated probability.
+
+    A calibrated model follows the diagonal. Each bin has a band that shows how far
+    chance alone would move it, and a stem below that counts its rows. Pass the same
+    `ax` twice to compare two models. Make one with :meth:`from_estimator` or
+    :meth:`from_predictions`; its parameters are kept as attributes.
+
+    Parameters
+    ----------
+    prob_pred : ndarray of shape (n_occupied_bins,)
+        Mean stated probability in each bin.
+    prob_true : ndarray of shape (n_occupied_bins,)
+        Observed frequency.
+    counts : ndarray of shape (n_occupied_bins,)
+        Number of rows; with fractional weights, the effective number.
+    band : ndarray of shape (2, n_occupied_bins)
+        The range of frequencies to expect from a calibrated model.
+    ece : float
+        Expected calibration error over these bins.
+    kind : {"positive", "top_label"}
+        Which probability is shown.
+    pos_label : label, default=None
+        The positive class.
+    name : str, default=None
+        Name in the legend.
+
+    Attributes
+    ----------
+    line_, band_, counts_ : matplotlib Artist
+        The curve, its band and its stems.
+    ax_, counts_ax_ : matplotlib Axes
+        The axes, and the strip inside them that holds the stems.
+    figure_ : matplotlib Figure
+
+    Examples
+    --------
+    >>> from skuncertain.plot import ReliabilityDisplay
+    >>> display = ReliabilityDisplay.from_predictions([1, 1, 1, 0], [0.9] * 4)
+    >>> display.prob_true
+    array([0.75])
+    """
+
+    def __init__(
+        self,
+        *,
+        prob_pred: Array,
+        prob_true: Array,
+        counts: Array,
+        band: Array,
+        ece: float,
+        kind: str,
+        pos_label: Any = None,
+        name: str | None = None,
+    ) -> None:
+        self.prob_pred = prob_pred
+        self.prob_true = prob_true
+        self.counts = counts
+        self.band = band
+        self.ece = ece
+        self.kind = kind
+        self.pos_label = pos_label
+        self.name = name
+
+    def plot(self, ax: Axes = None, *, name: str | None = None, **kwargs: Any) -> Self:
+        """Draw on `ax`, or on a new figure. `kwargs` style the curve."""
+        self.ax_ = ax = get_axes(ax)
+        self.figure_ = ax.figure
+        strips = [child for child in ax.child_axes if child.get_label() == _STRIP]
+        self.counts_ax_ = strip = strips[0] if strips else _draw_frame(ax)
+
+        label = legend_entry(self.name if name is None else name, f"ECE {self.ece:.3f}")
+        style = {"marker": "o", "label": label} | kwargs
+        (self.line_,) = ax.plot(self.prob_pred, self.prob_true, **style)
+        color = self.line_.get_color()
+        # A lone bin's band needs a width to be seen.
+        x = self.prob_pred + np.array([-0.01, 0.01] if len(self.counts) == 1 else 0)
+        low, high = np.broadcast_to(self.band, (2, len(x)))
+        self.band_ = ax.fill_between(x, low, high, color=color, alpha=0.15, lw=0)
+        self.counts_ = strip.vlines(
+            self.prob_pred, 0.5, self.counts, color=color, alpha=0.7, lw=3
+        )
+        strip.set_ylim(0.5, max(strip.get_ylim()[1], 2 * self.counts.max()))
+
+        ax.set_xlabel(probability_label(self.kind, self.pos_label))
+        is_top = self.kind == "top_label"
+        ax.set_ylabel("Accuracy" if is_top else "Observed frequency", y=0.6)
+        ax.legend(loc="upper left")
+        return self
+
+    @classmethod
+    def from_predictions(
+        cls,
+        y_true: Data,
+        y_proba: Data,
+        *,
+        n_bins: int = 10,
+        strategy: str = "uniform",
+        kind: str = "auto",
+        labels: Data = None,
+        pos_label: Any = None,
+        sample_weight: Data = None,
+        confidence_level: float = 0.95,
+        name: str | None = None,
+        ax: Axes = None,
+        **kwargs: Any,
+    ) -> Self:
+        """Plot true labels against probabilities.
+
+        Parameters
+        ----------
+        y_true, y_proba, n_bins, strategy, kind, labels, pos_label, sample_weight : any
+            See :func:`skuncertain.metrics.expected_calibration_error`. `kind` cannot be
+            "classwise": plot one class at a time with "positive" and `pos_label`.
+        confidence_level : float, default=0.95
+            How often a calibrated model's bin falls inside its band.
+        name : str, default=None
+            Name in the legend.
+        ax : matplotlib Axes, default=None
+            Where to draw; by default a new figure.
+        **kwargs : dict
+            Style of the curve, as for `matplotlib.pyplot.plot`.
+
+        Returns
+        -------
+        display : ReliabilityDisplay
+        """
+        check_fraction(confidence_level, "confidence_level")
+        forecast = one_forecast(y_true, y_proba, kind, labels, pos_label, sample_weight)
+        bins = make_bins(forecast, n_bins, strategy)
+        size = np.rint(bins.size)
+        display = cls(
+            prob_pred=bins.proba,
+            prob_true=bins.frequency,
+            counts=bins.size,
+            band=np.array(binom.interval(confidence_level, size, bins.proba)) / size,
+            ece=mean_gap(bins),
+            kind=forecast.kind,
+            pos_label=forecast.label,
+            name=name,
+        )
+        return display.plot(ax, **kwargs)
+
+    @classmethod
+    def from_estimator(
+        cls, estimator: Estimator, X: Data, y: Data, **kwargs: Any
+    ) -> Self:
+        """Plot a fitted classifier on rows that it was not fitted on.
+
+        Parameters
+        ----------
+        estimator : estimator
+            A classifier, or a pipeline or a search that ends in one.
+        X : array-like, sparse matrix, frame, dict or Dataset
+            Rows in any form that it takes.
+        y : array-like of shape (n_samples,)
+            True labels.
+        **kwargs : dict
+            Options of :meth:`from_predictions`. `name` defaults to the classifier's.
+
+        Returns
+        -------
+        display : ReliabilityDisplay
+        """
+        proba, labels = predict_with_labels(estimator, X)
+        kwargs.setdefault("name", type(final_step(estimator)).__name__)
+        return cls.from_predictions(y, proba, labels=labels, **kwargs)
+
+
+def _draw_frame(ax: Axes) -> Axes:
+    """Draw the diagonal, and return a strip below the curves for the row counts."""
+    ax.plot([0, 1], [0, 1], "k:", lw=1, label="Calibrated (band: chance)")
+    ax.set(xlim=(-0.02, 1.02), ylim=(-0.29, 1.03), yticks=np.linspace(0, 1, 6))
+    strip = ax.inset_axes((0, 0, 1, 0.19), sharex=ax, label=_STRIP)
+    strip.set(yscale="log", ylim=(0.5, 10), ylabel="Rows")
+    strip.yaxis.set_major_formatter("{x:,.0f}")
+    strip.locator_params(axis="y", numticks=4)
+    strip.tick_params(bottom=False, labelbottom=False, labelsize="small")
+    strip.tick_params(which="minor", left=False, labelleft=False)
+    return strip
