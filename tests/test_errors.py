@@ -42,7 +42,10 @@ def test_agrees_with_torchmetrics(load, name, error, order):
 @pytest.mark.parametrize("name", LOGITS)
 def test_smooth_error_agrees_with_relplot(load, name):
     y, proba = real_predictions(load, name)
-    expected = relplot.smECE(proba.max(axis=1), proba.argmax(axis=1) == y)
+    # relplot does not reflect the last point of its grid, so rows there count half.
+    confidence, right = np.minimum(proba.max(axis=1), 0.999), proba.argmax(axis=1) == y
+    expected = relplot.smECE(confidence, right)
+    assert smooth(right, confidence) == pytest.approx(expected, abs=3e-4)
     assert smooth(y, proba) == pytest.approx(expected, abs=1e-3)
 
 

@@ -59,7 +59,9 @@ def test_band_holds_a_calibrated_model():
         rng.random(len(proba)) < proba, proba, n_bins=500, confidence_level=0.8
     )
     low, high = display.band
-    assert 0.78 < np.mean((low <= display.prob_true) & (display.prob_true <= high)) < 0.9
+    assert (
+        0.78 < np.mean((low <= display.prob_true) & (display.prob_true <= high)) < 0.9
+    )
 
 
 @pytest.mark.parametrize("names", [["a", "b"], ["a", "b", "c"]])

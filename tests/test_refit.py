@@ -48,7 +48,10 @@ def test_mistakes_name_their_remedy():
 
 
 def test_log_loss_is_scikit_learns_and_survives_a_missing_class():
-    scorer, model = refit_best_calibrated().scoring["neg_log_loss"], LogisticRegression()
+    scorer, model = (
+        refit_best_calibrated().scoring["neg_log_loss"],
+        LogisticRegression(),
+    )
     ours = cross_val_score(model, X.astype(float), y, scoring=scorer)
     theirs = cross_val_score(model, X.astype(float), y, scoring="neg_log_loss")
     assert ours == pytest.approx(theirs)

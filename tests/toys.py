@@ -6,10 +6,17 @@ from sklearn.frozen import FrozenEstimator
 from skorch import NeuralNetBinaryClassifier, NeuralNetClassifier
 from torch import nn
 
-from skuncertain import MCDropoutClassifier, TemperatureCalibratedClassifier
+from skuncertain import (
+    DeepEnsembleClassifier,
+    MatrixCalibratedClassifier,
+    MCDropoutClassifier,
+    SelectiveClassifier,
+    TemperatureCalibratedClassifier,
+)
 
-SAMPLERS = [MCDropoutClassifier]
-WRAPPERS = [*SAMPLERS, TemperatureCalibratedClassifier]
+SAMPLERS = [MCDropoutClassifier, DeepEnsembleClassifier]
+CALIBRATORS = [TemperatureCalibratedClassifier, MatrixCalibratedClassifier]
+WRAPPERS = [*SAMPLERS, *CALIBRATORS, SelectiveClassifier]
 
 
 def blobs(n_rows=240, n_classes=3, seed=0):

@@ -1,5 +1,5 @@
 """Calibrators for those who have only saved logits."""
 
-from ._scaling import TemperatureScaling
+from ._scaling import MatrixScaling, TemperatureScaling
 
-__all__ = ["TemperatureScaling"]
+__all__ = ["MatrixScaling", "TemperatureScaling"]

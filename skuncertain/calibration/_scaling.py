@@ -12,8 +12,11 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from .._labels import as_labels, column_labels, encode
 from .._logits import two_columns, warn_if_probabilities
 from .._typing import Array, Data
-from .._validation import check_weights
+from .._validation import check_option, check_weights, count_effective_rows
+from ._matrix import Penalty, apply_linear, fit_linear, smoothed_log_proba
 from ._temperature import fit_temperature
+
+MAX_MATRIX_CLASSES = 300
 
 
 class BaseScaling(ABC, ClassifierMixin, BaseEstimator):
@@ -148,3 +151,92 @@ class TemperatureScaling(BaseScaling):
 
     def _scale(self, logits: Array) -> Array:
         return logits / self.temperature_
+
+
+class MatrixScaling(BaseScaling):
+    """Correct logits class by class, with penalties that need no tuning.
+
+    This is structured matrix scaling (Berta et al., 2025). For n rows and K classes,
+    it fits a temperature, mixes the probabilities with the uniform ones at weight
+    1 / (n + 1), and fits a linear map of their logarithms. The map's distance from the
+    identity has a ridge penalty of K / n on the diagonal and the intercept, and of
+    K (K - 1) / n elsewhere. It may change the predicted class.
+
+    Two classes get a lightly penalised slope and intercept on their one logit, which
+    mends a net trained with class weights.
+
+    Parameters
+    ----------
+    structure : {"matrix", "vector"}, default="matrix"
+        "vector" keeps only the diagonal and the intercept. "matrix" takes up to 300
+        classes.
+    labels : array-like of shape (n_classes,), default=None
+        See :class:`TemperatureScaling`.
+
+    Attributes
+    ----------
+    temperature_ : float
+        The first step. It is 1 for two classes, where the slope does its work.
+    smoothing_ : float
+        The weight of the uniform probabilities; 0 for two classes.
+    coef_ : ndarray of shape (n_classes, n_classes), (n_classes,) or (1,)
+        The matrix, the diagonal, or the slope for two classes.
+    intercept_ : ndarray of shape (n_classes,) or (1,)
+        The intercept.
+    classes_ : ndarray of shape (n_classes,)
+        The label of each column.
+    n_features_in_ : int
+        Number of columns of logits.
+
+    Examples
+    --------
+    >>> from skuncertain.calibration import MatrixScaling
+    >>> logits, y = [2] * 400 + [4] * 400, [0, 0, 0, 1] * 100 + [0, 1, 1, 1] * 100
+    >>> MatrixScaling().fit(logits, y).predict_proba([2, 4]).round(2)
+    array([[0.75, 0.25],
+           [0.25, 0.75]])
+    """
+
+    def __init__(self, structure: str = "matrix", *, labels: Data = None) -> None:
+        self.structure = structure
+        self.labels = labels
+
+    def _check_structure(self, n_classes: int) -> None:
+        check_option(self.structure, "structure", ["matrix", "vector"])
+        if self.structure == "matrix" and n_classes > MAX_MATRIX_CLASSES:
+            raise ValueError(
+                f"structure='matrix' takes up to {MAX_MATRIX_CLASSES} classes; got "
+                f"{n_classes}. Use structure='vector'."
+            )
+
+    def _solve(self, logits: Array, y: Array, weights: Array) -> None:
+        n_rows, n_classes = count_effective_rows(weights), logits.shape[1]
+        self._check_structure(n_classes)
+        logits = logits.astype(np.float64, copy=False)
+        if n_classes == 2:
+            self._solve_binary(logits - logits[:, :1], y, weights, n_rows)
+            return
+        # A bias can make informative logits worse than chance, so leave those be.
+        self.temperature_ = fit_temperature(logits, y, weights, if_chance=1.0)
+        self.smoothing_ = 1 / (n_rows + 1)
+        ridge = np.full(n_classes, n_classes / n_rows)
+        if self.structure == "matrix":
+            ridge = ridge * np.where(np.eye(n_classes), 1, n_classes - 1)
+        x = smoothed_log_proba(logits / self.temperature_, self.smoothing_)
+        penalty = Penalty(ridge, n_classes / n_rows)
+        self.coef_, self.intercept_ = fit_linear(x, y, weights, penalty)
+
+    def _solve_binary(self, x: Array, y: Array, weights: Array, n_rows: float) -> None:
+        # Priors with standard deviations of about 1 and 5. Small logits may need a
+        # steep slope, so theirs is wider.
+        spread = np.cov(x[:, 1], aweights=weights, ddof=0).clip(1e-6, 1)
+        penalty = Penalty(np.full(2, spread / (2 * n_rows)), 1 / (25 * n_rows))
+        coef, intercept = fit_linear(x, y, weights, penalty)
+        self.temperature_, self.smoothing_ = 1.0, 0.0
+        self.coef_, self.intercept_ = coef[1:], np.diff(intercept)
+
+    def _scale(self, logits: Array) -> Array:
+        if logits.shape[1] == 2:
+            return two_columns(apply_linear(np.diff(logits), self.coef_, self.intercept_))
+        x = smoothed_log_proba(logits / self.temperature_, self.smoothing_)
+        return apply_linear(x, self.coef_, self.intercept_)

@@ -21,8 +21,13 @@ _BLOCK_VALUES = 2**15  # a block and its temporaries fit in the cache
 Block = tuple[Array, Array]
 
 
-def fit_temperature(logits: Array, y: Array, weights: Array) -> float:
-    """Return the best T for logits of shape (n, K) and true columns y."""
+def fit_temperature(
+    logits: Array, y: Array, weights: Array, if_chance: float | None = None
+) -> float:
+    """Return the best T for logits of shape (n, K) and true columns y.
+
+    Where they do no better than chance, return `if_chance` or else warn.
+    """
     blocks, observed, at_chance = _prepare(logits, y, weights / weights.max())
     if observed.sum() == 0 and at_chance > 0:
         warnings.warn(
@@ -34,6 +39,8 @@ def fit_temperature(logits: Array, y: Array, weights: Array) -> float:
         return 1.0
     total_weight = sum(float(w.sum()) for _, w in blocks)
     if observed.sum() >= at_chance * (1 - 1e-6):
+        if if_chance is not None:
+            return if_chance
         warnings.warn(
             "The net is no better than chance on the calibration rows, so no finite "
             "temperature is best. Using a large one, which makes the classes about "

@@ -21,7 +21,7 @@ from .._torch.rows import count_rows, take_rows
 from .._torch.seeding import draw_seed
 from .._typing import Array, Data, Estimator, RandomState
 from .._validation import check_weights
-from ._scaling import BaseScaling, TemperatureScaling
+from ._scaling import BaseScaling, MatrixScaling, TemperatureScaling
 
 
 class BaseCalibrated(BaseWrapper):
@@ -213,3 +213,57 @@ class TemperatureCalibratedClassifier(BaseCalibrated):
     @property
     def temperature_(self) -> float:
         return self.calibrator_.temperature_
+
+
+class MatrixCalibratedClassifier(BaseCalibrated):
+    """Calibrate a classifier class by class, which can mend a bias toward some.
+
+    It fits :class:`~skuncertain.calibration.MatrixScaling` on rows that the net did not
+    train on. Unlike a temperature, it may change the predicted class.
+
+    Parameters
+    ----------
+    estimator, cv, output, n_jobs, random_state : optional
+        See :class:`TemperatureCalibratedClassifier`.
+    structure : {"matrix", "vector"}, default="matrix"
+        "vector" gives each class only a slope and an intercept. "matrix" also lets
+        classes correct each other, and takes up to 300 of them.
+
+    Attributes
+    ----------
+    calibrator_ : MatrixScaling
+        The fitted scaling.
+    estimator_, classes_, output_, n_features_in_, feature_names_in_ : any
+        See :class:`TemperatureCalibratedClassifier`.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_digits
+    >>> from skuncertain import MatrixCalibratedClassifier
+    >>> X, y = load_digits(return_X_y=True)
+    >>> model = MatrixCalibratedClassifier(random_state=0).fit(X, y)
+    >>> model.calibrator_.coef_.shape
+    (10, 10)
+    """
+
+    def __init__(
+        self,
+        estimator: Estimator = None,
+        *,
+        structure: str = "matrix",
+        cv: Any = 0.2,
+        output: str = "auto",
+        n_jobs: int | None = None,
+        random_state: RandomState = None,
+    ) -> None:
+        self.estimator = estimator
+        self.structure = structure
+        self.cv = cv
+        self.output = output
+        self.n_jobs = n_jobs
+        self.random_state = random_state
+
+    def _make_calibrator(self, n_classes: int) -> BaseScaling:
+        calibrator = MatrixScaling(self.structure)
+        calibrator._check_structure(n_classes)
+        return calibrator

@@ -151,7 +151,8 @@ def calibration_test(
             hits = rng.binomial(weights.astype(np.int64), proba)
         else:
             hits = weights * (rng.random_sample(len(proba)) < proba)
-        return share @ (np.bincount(bins.of_row, hits) / bins.weight - bins.proba) ** 2
+        gap = np.bincount(bins.of_row, hits) / bins.weight - bins.proba
+        return float(share @ gap**2)
 
     square = share @ bins.gap**2
     # Rounding must not turn a tie into evidence.

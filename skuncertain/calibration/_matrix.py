@@ -1,0 +1,79 @@
+"""A penalised linear correction to logits."""
+
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import minimize
+from scipy.special import log_softmax, softmax
+from sklearn.exceptions import ConvergenceWarning
+
+from .._typing import Array
+
+
+class Penalty(NamedTuple):
+    """Ridge weights on the distance from the identity, beside the mean log loss."""
+
+    coef: Array  # (K, K) for a matrix, or (K,) for a diagonal
+    intercept: float
+
+
+def smoothed_log_proba(logits: Array, smoothing: float) -> Array:
+    """Return the logarithm of the probabilities, mixed with the uniform ones."""
+    proba = softmax(logits, axis=1)
+    return np.log((1 - smoothing) * proba + smoothing / logits.shape[1])
+
+
+def apply_linear(x: Array, coef: Array, intercept: Array) -> Array:
+    return (x @ coef.T if coef.ndim == 2 else x * coef) + intercept
+
+
+def fit_linear(
+    x: Array, y: Array, weights: Array, penalty: Penalty
+) -> tuple[Array, Array]:
+    """Return the `coef` and `intercept` that minimise the penalised log loss."""
+    n_rows, n_classes = x.shape
+    shape, true = penalty.coef.shape, (np.arange(n_rows), y)
+    weights = weights / weights.sum()
+    ridge = np.append(penalty.coef, np.full(n_classes, penalty.intercept))
+
+    def pull_back(by_logit: Array, inputs: Array) -> Array:
+        """Turn derivatives by each logit into derivatives by each parameter."""
+        by_coef = np.einsum(
+            "nk,nj->kj" if len(shape) == 2 else "nk,nk->k", by_logit, inputs, optimize=True
+        )
+        return np.append(by_coef, by_logit.sum(axis=0))
+
+    # L-BFGS takes fewer steps if each parameter's unit gives it the same curvature.
+    # Probabilities are padded, since they may be far from those at the solution.
+    proba = softmax(x, axis=1)
+    spread = weights[:, None] * (proba * (1 - proba) + 0.01 / n_classes)
+    unit = (pull_back(spread, x**2) + 2 * ridge) ** -0.5
+
+    def unpack(change: Array) -> tuple[Array, Array]:
+        return change[:-n_classes].reshape(shape), change[-n_classes:]
+
+    def loss_and_gradient(scaled: Array) -> tuple[float, Array]:
+        change = scaled * unit
+        log_proba = log_softmax(x + apply_linear(x, *unpack(change)), axis=1)
+        loss = ridge @ change**2 - weights @ log_proba[true]
+        residual = np.exp(log_proba, out=log_proba)
+        residual[true] -= 1
+        residual *= weights[:, None]
+        return loss, (pull_back(residual, x) + 2 * ridge * change) * unit
+
+    result = minimize(
+        loss_and_gradient,
+        np.zeros(len(ridge)),
+        jac=True,
+        method="L-BFGS-B",
+        options={"maxiter": 2000, "ftol": 1e-13, "gtol": 1e-6},
+    )
+    if np.abs(result.jac).max() > 1e-3:
+        warnings.warn(
+            "Matrix scaling did not converge. Check the logits for extreme values.",
+            ConvergenceWarning,
+            stacklevel=2,
+        )
+    change, intercept = unpack(result.x * unit)
+    return change + (np.eye(n_classes) if len(shape) == 2 else 1), intercept

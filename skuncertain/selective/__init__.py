@@ -1,0 +1,1 @@
+"""Deciding which rows to accept, and which to send to a person."""

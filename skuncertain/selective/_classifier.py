@@ -1,0 +1,204 @@
+"""A classifier that says which of its predictions need a person."""
+
+import warnings
+from typing import Any, ClassVar, Self
+
+from sklearn.utils import check_random_state
+
+from .._base import BaseWrapper, is_trained
+from .._fitting import fit_clone
+from .._labels import encode
+from .._measures import Chunk, get_measure, resolve_measure
+from .._reader import collect, has_samples
+from .._splits import is_holdout, make_holdout
+from .._torch.rows import take_rows
+from .._torch.seeding import draw_seed
+from .._typing import Array, Data, Estimator, RandomState
+from .._validation import check_fraction
+from ._thresholds import threshold_for_budget, threshold_for_promise
+
+
+class SelectiveClassifier(BaseWrapper):
+    """Accept the surest predictions, and leave the rest for review.
+
+    The threshold is set by a budget, or by a promise about the error of the accepted
+    rows. Either is learnt on rows that the estimator never saw. `predict` always
+    returns labels; :meth:`accept` says which to trust.
+
+    Parameters
+    ----------
+    estimator : estimator, default=None
+        A net, a sampler, a calibrator, any classifier with `predict_proba`, or a
+        `Pipeline` that ends in one. It is cloned and trained, unless it is inside a
+        `FrozenEstimator`. `None` means :class:`MLPNet`.
+    review_fraction : float, default=0.2
+        The share of rows to send to review. Unused if `max_error` is set.
+    max_error : float, default=None
+        Accept as many rows as possible, such that their true error rate is at most
+        this. It holds for rows drawn independently, like the calibration rows.
+    confidence_level : float, default=0.9
+        The probability, over draws of the calibration rows, that `max_error` holds.
+    measure : str, default="least_confidence"
+        The uncertainty to decide by; see :meth:`predict_uncertainty`.
+    cv : float, default=0.2
+        The share of rows held out for the threshold. A frozen estimator uses all rows,
+        which must be new to it. Folds are refused: a refit would void the promise.
+    output : {"auto", "logits", "proba", "log_proba"}, default="auto"
+        What the module returns. "auto" decides from the net's criterion.
+    random_state : int, RandomState instance or None, default=None
+        Controls the holdout, the training and the order of the tests.
+
+    Attributes
+    ----------
+    threshold_ : float
+        The largest uncertainty, by `measure_`, that is accepted. It is `-inf` if no
+        row is.
+    measure_ : str
+        The measure, with "auto" resolved.
+    estimator_ : estimator
+        The trained estimator.
+    classes_ : ndarray of shape (n_classes,)
+        The labels, sorted.
+    output_ : str or None
+        What the module returns, if the estimator is a net.
+    n_features_in_ : int
+        Number of columns seen in fit, if X had columns.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Their names, if they were all strings.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_digits
+    >>> from skuncertain import SelectiveClassifier
+    >>> X, y = load_digits(return_X_y=True)
+    >>> model = SelectiveClassifier(max_error=0.03, cv=0.4, random_state=0)
+    >>> accepted = model.fit(X[::2], y[::2]).accept(X[1::2])
+    >>> bool((model.predict(X[1::2]) != y[1::2])[accepted].mean() < 0.03)
+    True
+    """
+
+    # Like a splitter by group, ask for the groups whenever there are any.
+    __metadata_request__fit: ClassVar = {"groups": True}
+
+    def __init__(
+        self,
+        estimator: Estimator = None,
+        *,
+        review_fraction: float = 0.2,
+        max_error: float | None = None,
+        confidence_level: float = 0.9,
+        measure: str = "least_confidence",
+        cv: float = 0.2,
+        output: str = "auto",
+        random_state: RandomState = None,
+    ) -> None:
+        self.estimator = estimator
+        self.review_fraction = review_fraction
+        self.max_error = max_error
+        self.confidence_level = confidence_level
+        self.measure = measure
+        self.cv = cv
+        self.output = output
+        self.random_state = random_state
+
+    def fit(
+        self, X: Data, y: Data = None, *, groups: Data = None, **fit_params: Any
+    ) -> Self:
+        """Train the estimator, and set the threshold on rows that it did not see.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, frame or dict
+            Rows in any form that the estimator takes. A frozen net takes a Dataset.
+        y : array-like of shape (n_samples,)
+            Labels. Optional if X is a Dataset that holds them.
+        groups : array-like of shape (n_samples,), default=None
+            No group is split between training and the holdout.
+        **fit_params : dict
+            Passed to the estimator's `fit`. The threshold counts every row once, so
+            `sample_weight` gives a warning.
+
+        Returns
+        -------
+        self : object
+        """
+        estimator = self._check_estimator()
+        self._check_options(estimator, groups, fit_params)
+        X, y = self._check_data(X, y)
+        params = self._route(y, fit_params, groups=groups)
+        rng = check_random_state(self.random_state)
+        train, held = None, slice(None)
+        if not is_trained(estimator):
+            train, held = make_holdout(self.cv, y, groups, rng)  # type: ignore[assignment]
+        seed = draw_seed(rng)
+        reader = fit_clone(
+            estimator, X, y, rows=train, seed=seed, output=self.output, params=params
+        )
+
+        classes = self._classes_of(reader, y)
+        true = encode(y[held], classes)
+        self.measure_ = resolve_measure(self.measure, has_samples(reader.model))
+        predicted, uncertainty = collect(
+            reader.stream(X if train is None else take_rows(X, held), classes),
+            len(true),
+            lambda chunk: chunk.log_proba.argmax(axis=1),
+            self._uncertainty,
+        )
+        if self.max_error is None:
+            self.threshold_ = threshold_for_budget(uncertainty, self.review_fraction)
+        else:
+            self.threshold_ = threshold_for_promise(
+                uncertainty, predicted != true, self.max_error, self.confidence_level, rng
+            )
+        self.estimator_ = reader.model
+        self._keep(reader, y)
+        return self
+
+    def _check_options(
+        self, estimator: Estimator, groups: Data, fit_params: dict[str, Any]
+    ) -> None:
+        if self.max_error is None:
+            check_fraction(self.review_fraction, "review_fraction")
+        else:
+            check_fraction(self.max_error, "max_error")
+        check_fraction(self.confidence_level, "confidence_level")
+        resolve_measure(self.measure, has_samples(estimator))
+        if not is_holdout(self.cv):
+            raise ValueError(
+                f"cv must be a float, the share of rows to hold out; got {self.cv!r}. "
+                "Folds would need a refit, which the threshold does not carry over to. "
+                "For a split of your own, train first and use FrozenEstimator."
+            )
+        if groups is not None and self.max_error is not None:
+            warnings.warn(
+                "max_error is promised for independent rows. If the rows of a group "
+                "tend to be wrong together, it fails more often than confidence_level "
+                "says. To keep it, calibrate a frozen model on one row of each group.",
+                stacklevel=3,
+            )
+        if fit_params.get("sample_weight") is not None:
+            warnings.warn(
+                "The threshold does not take sample_weight: it counts every row once.",
+                stacklevel=3,
+            )
+
+    def accept(self, X: Data) -> Array:
+        """Tell which rows' predictions to accept.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, frame, dict or Dataset
+            Rows in any form that the inner estimator takes.
+
+        Returns
+        -------
+        accepted : ndarray of shape (n_samples,) and dtype bool
+            False for the rows to review.
+        """
+        return self._collect(X, self._accepts)[0]
+
+    def _uncertainty(self, chunk: Chunk) -> Array:
+        return get_measure(self.measure_, has_samples=True)(chunk)
+
+    def _accepts(self, chunk: Chunk) -> Array:
+        return self._uncertainty(chunk) <= self.threshold_
