@@ -8,9 +8,10 @@ from sklearn.utils.validation import check_is_fitted
 
 from ._compose import final_step, transform
 from ._inspect import make_reader
+from ._labels import encode
 from ._measures import Chunk, get_measure, resolve_measure
 from ._reader import Streaming, collect, has_samples, is_selective
-from ._torch.nets import is_net
+from ._torch.nets import is_net, needs_encoding
 from ._torch.rows import check_rows, count_rows
 from ._typing import Array, Data, Estimator
 from ._validation import import_optional
@@ -74,6 +75,7 @@ def predict_frame(
     frame : pandas.DataFrame
         With X's index, and the columns `prediction`, `probability_<class>` for each
         class and `uncertainty`. A :class:`SelectiveClassifier` adds `accepted`.
+        An empty pandas X gives an empty frame with the same columns.
 
     Examples
     --------
@@ -85,16 +87,20 @@ def predict_frame(
     ['prediction', 'probability_0', 'probability_1', 'uncertainty']
     """
     pandas = import_optional("pandas", extra="pandas")
-    result = predict_all(model, X, measure)
+    index = X.index if isinstance(X, pandas.DataFrame | pandas.Series) else None
+    if index is not None and index.empty:  # as a partition of a larger table may be
+        result = _predict_nothing(model, measure)
+    else:
+        result = predict_all(model, X, measure)
     names = [f"probability_{label}" for label in result.classes]
     columns = {
-        "prediction": result.labels,
+        # Taking from the classes gives an empty frame the dtype of a full one.
+        "prediction": pandas.Index(result.classes)[encode(result.labels, result.classes)],
         **dict(zip(names, result.proba.T, strict=True)),
         "uncertainty": result.uncertainty,
     }
     if result.accepted is not None:
         columns["accepted"] = result.accepted
-    index = X.index if isinstance(X, pandas.DataFrame | pandas.Series) else None
     return pandas.DataFrame(columns, index=index)
 
 
@@ -122,6 +128,20 @@ def predict_all(model: Estimator, X: Data, measure: str) -> Predictions:
     else:  # it may have a decision threshold of its own
         labels = final.predict(transform(model, X))
     return Predictions(classes, labels, np.exp(log_proba), *others)
+
+
+def _predict_nothing(model: Estimator, measure: str) -> Predictions:
+    final = _check_model(model)
+    resolve_measure(measure, has_samples(model))
+    if needs_encoding(final):
+        raise ValueError(
+            "X has no rows, and a bare net's classes are known only from its output. "
+            "Wrap the net in one of skuncertain's estimators."
+        )
+    classes = np.asarray(final.classes_)
+    accepted = np.empty(0, bool) if is_selective(final) else None
+    proba = np.empty((0, len(classes)))
+    return Predictions(classes, classes[:0], proba, np.empty(0), accepted)
 
 
 def review_measure(model: Estimator, measure: str = "auto") -> str:

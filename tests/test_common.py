@@ -21,6 +21,7 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:Every calibration row",
     "ignore:The net is no better than chance",
     "ignore:.*does not take sample_weight",
+    "ignore:Many rows have the same uncertainty",
     "ignore:.*held-out rows are of a class",
 )
 

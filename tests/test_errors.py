@@ -43,10 +43,11 @@ def test_agrees_with_torchmetrics(load, name, error, order):
 def test_smooth_error_agrees_with_relplot(load, name):
     y, proba = real_predictions(load, name)
     # relplot does not reflect the last point of its grid, so rows there count half.
+    # It finds the width only to 0.001.
     confidence, right = np.minimum(proba.max(axis=1), 0.999), proba.argmax(axis=1) == y
     expected = relplot.smECE(confidence, right)
-    assert smooth(right, confidence) == pytest.approx(expected, abs=3e-4)
-    assert smooth(y, proba) == pytest.approx(expected, abs=1e-3)
+    assert smooth(right, confidence) == pytest.approx(expected, abs=1e-3)
+    assert smooth(y, proba) == pytest.approx(expected, abs=2e-3)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -2,6 +2,8 @@
 
 import numpy as np
 import torch
+from scipy.special import softmax
+from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.frozen import FrozenEstimator
 from skorch import NeuralNetBinaryClassifier, NeuralNetClassifier
 from torch import nn
@@ -54,6 +56,17 @@ class Forward(nn.Module):
 
     def forward(self, X):
         return self.function(self, X)
+
+
+class Softmax(ClassifierMixin, BaseEstimator):
+    """A classifier whose rows are its logits."""
+
+    def fit(self, X, y=None):
+        self.classes_ = np.arange(X.shape[1])
+        return self
+
+    def predict_proba(self, X):
+        return softmax(X.astype(float), axis=1)
 
 
 QUICK = {

@@ -40,7 +40,10 @@ def fit_linear(
     def pull_back(by_logit: Array, inputs: Array) -> Array:
         """Turn derivatives by each logit into derivatives by each parameter."""
         by_coef = np.einsum(
-            "nk,nj->kj" if len(shape) == 2 else "nk,nk->k", by_logit, inputs, optimize=True
+            "nk,nj->kj" if len(shape) == 2 else "nk,nk->k",
+            by_logit,
+            inputs,
+            optimize=True,
         )
         return np.append(by_coef, by_logit.sum(axis=0))
 

@@ -158,9 +158,9 @@ class MatrixScaling(BaseScaling):
 
     This is structured matrix scaling (Berta et al., 2025). For n rows and K classes,
     it fits a temperature, mixes the probabilities with the uniform ones at weight
-    1 / (n + 1), and fits a linear map of their logarithms. The map's distance from the
-    identity has a ridge penalty of K / n on the diagonal and the intercept, and of
-    K (K - 1) / n elsewhere. It may change the predicted class.
+    0.1 / (n + 1), and fits a linear map of their logarithms. The map's distance from
+    the identity has a ridge penalty of K / n on the diagonal and the intercept, and
+    of K (K - 1) / n elsewhere. It may change the predicted class.
 
     Two classes get a lightly penalised slope and intercept on their one logit, which
     mends a net trained with class weights.
@@ -218,7 +218,7 @@ class MatrixScaling(BaseScaling):
             return
         # A bias can make informative logits worse than chance, so leave those be.
         self.temperature_ = fit_temperature(logits, y, weights, if_chance=1.0)
-        self.smoothing_ = 1 / (n_rows + 1)
+        self.smoothing_ = 0.1 / (n_rows + 1)
         ridge = np.full(n_classes, n_classes / n_rows)
         if self.structure == "matrix":
             ridge = ridge * np.where(np.eye(n_classes), 1, n_classes - 1)
@@ -237,6 +237,8 @@ class MatrixScaling(BaseScaling):
 
     def _scale(self, logits: Array) -> Array:
         if logits.shape[1] == 2:
-            return two_columns(apply_linear(np.diff(logits), self.coef_, self.intercept_))
+            return two_columns(
+                apply_linear(np.diff(logits), self.coef_, self.intercept_)
+            )
         x = smoothed_log_proba(logits / self.temperature_, self.smoothing_)
         return apply_linear(x, self.coef_, self.intercept_)

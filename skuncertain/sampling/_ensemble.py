@@ -150,7 +150,10 @@ class DeepEnsembleClassifier(BaseWrapper):
         size = 4 * CHUNK_VALUES // (self.n_passes_ * len(self.classes_))
         for block in iter_blocks(X, max(size, 1)):
             log_proba, samples = zip(
-                *(_read(self._reader(m), block, self.classes_) for m in self.estimators_),
+                *(
+                    _read(self._reader(m), block, self.classes_)
+                    for m in self.estimators_
+                ),
                 strict=True,
             )
             mean = logsumexp(log_proba, axis=0) - np.log(len(log_proba))

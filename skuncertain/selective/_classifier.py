@@ -71,9 +71,10 @@ class SelectiveClassifier(BaseWrapper):
     >>> from sklearn.datasets import load_digits
     >>> from skuncertain import SelectiveClassifier
     >>> X, y = load_digits(return_X_y=True)
-    >>> model = SelectiveClassifier(max_error=0.03, cv=0.4, random_state=0)
+    >>> model = SelectiveClassifier(review_fraction=0.2, random_state=0)
     >>> accepted = model.fit(X[::2], y[::2]).accept(X[1::2])
-    >>> bool((model.predict(X[1::2]) != y[1::2])[accepted].mean() < 0.03)
+    >>> wrong = model.predict(X[1::2]) != y[1::2]
+    >>> bool(wrong[~accepted].mean() > 5 * wrong[accepted].mean())
     True
     """
 
@@ -148,7 +149,11 @@ class SelectiveClassifier(BaseWrapper):
             self.threshold_ = threshold_for_budget(uncertainty, self.review_fraction)
         else:
             self.threshold_ = threshold_for_promise(
-                uncertainty, predicted != true, self.max_error, self.confidence_level, rng
+                uncertainty,
+                predicted != true,
+                self.max_error,
+                self.confidence_level,
+                rng,
             )
         self.estimator_ = reader.model
         self._keep(reader, y)

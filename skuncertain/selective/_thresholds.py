@@ -20,7 +20,7 @@ from scipy.stats import binom
 
 from .._typing import Array
 
-_N_STARTS = 4
+_N_STARTS = 3
 # Rounding moves a row's uncertainty by less than this share of it.
 _ROUNDING = 1e-5
 
