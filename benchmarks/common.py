@@ -7,6 +7,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
+from sklearn.compose import make_column_selector, make_column_transformer
+from sklearn.model_selection import train_test_split
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from threadpoolctl import threadpool_limits
 
 
@@ -21,6 +24,23 @@ def load(name):
         raise SystemExit("Set SKUNCERTAIN_DATA to the folder that holds the data.")
     (path,) = Path(os.environ["SKUNCERTAIN_DATA"]).glob(f"*/{name}.*")
     return dict(np.load(path)) if path.suffix == ".npz" else pd.read_csv(path)
+
+
+def split_table(name, seed, at_most=6000):
+    """Return encoded (X, y) for training and for testing, with no repeated row."""
+    X = load(name).drop_duplicates().sample(frac=1, random_state=seed)[:at_most]
+    y = X.pop("target")
+    y = np.unique(y >= 7 if name == "wine_quality_red" else y, return_inverse=True)[1]
+    if name == "covertype_sample":
+        X = X.astype({"Soil_Type": str})
+    X, X_test, y, y_test = train_test_split(
+        X, y, test_size=1 / 3, stratify=y, random_state=seed
+    )
+    encoder = make_column_transformer(
+        (StandardScaler(), make_column_selector(dtype_include="number")),
+        remainder=OneHotEncoder(handle_unknown="ignore", sparse_output=False),
+    ).fit(X)
+    return (encoder.transform(X), y), (encoder.transform(X_test), y_test)
 
 
 def race(runners, rounds=5):

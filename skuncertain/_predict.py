@@ -95,7 +95,9 @@ def predict_frame(
     names = [f"probability_{label}" for label in result.classes]
     columns = {
         # Taking from the classes gives an empty frame the dtype of a full one.
-        "prediction": pandas.Index(result.classes)[encode(result.labels, result.classes)],
+        "prediction": pandas.Index(result.classes)[
+            encode(result.labels, result.classes)
+        ],
         **dict(zip(names, result.proba.T, strict=True)),
         "uncertainty": result.uncertainty,
     }

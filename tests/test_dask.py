@@ -54,7 +54,9 @@ def test_a_cluster_fits_the_single_process_model(client, model):
     alone = clone(model).set_params(n_jobs=None).fit(X, y)
 
     def count_tasks():
-        return sum(client.run(lambda dask_worker: dask_worker.state.executed_count).values())
+        return sum(
+            client.run(lambda dask_worker: dask_worker.state.executed_count).values()
+        )
 
     before = count_tasks()
     with joblib.parallel_config(backend="dask"):
@@ -72,7 +74,9 @@ def test_any_partitioning_gives_the_same_scores(client, n_partitions):
     selective = SelectiveClassifier(MCDropoutClassifier(toys.net()), random_state=0)
     model = make_pipeline(StandardScaler(), selective).fit(table, y)
     parts = dd.from_pandas(table, npartitions=n_partitions)
-    parts = parts[(parts.index < 100) | (parts.index >= 300)]  # leaves some empty
+    parts = parts.map_partitions(
+        lambda p: p[~p.index.isin(range(100, 300))]
+    )  # empties some
     scores = parts.map_partitions(
         lambda part: predict_frame(model, part), meta=predict_frame(model, table[:0])
     )

@@ -37,7 +37,9 @@ def test_samples_are_the_members_predictions(estimator):
 
 
 def test_it_pools_the_passes_of_mc_dropout_in_blocks(monkeypatch):
-    model = ensemble(MCDropoutClassifier(toys.net(), n_passes=4, random_state=0)).fit(X, y)
+    model = ensemble(MCDropoutClassifier(toys.net(), n_passes=4, random_state=0)).fit(
+        X, y
+    )
     monkeypatch.setattr(_ensemble, "CHUNK_VALUES", 900)  # blocks of 100 rows
     passes = np.concatenate([member.sample_proba(X) for member in model.estimators_])
     assert passes.shape == (12, 240, 3)

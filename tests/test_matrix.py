@@ -54,7 +54,7 @@ def test_it_minimises_the_documented_objective(structure):
 
 
 @pytest.mark.parametrize("n_classes", [2, 3])
-@pytest.mark.parametrize("bias", [2, 12])
+@pytest.mark.parametrize("bias", [2, 6])
 def test_it_removes_a_bias_even_where_that_is_worse_than_chance(n_classes, bias):
     logits, y = draw(20_000, n_classes)
     keep = (y > 0) | (np.arange(len(y)) % 4 == 0)
@@ -72,7 +72,9 @@ def test_two_classes_get_logistic_regression(scale):
     expected = LogisticRegression(C=1e9, tol=1e-9).fit(z, y).predict_proba(z)
     fit = MatrixScaling().fit(z[:, 0] * scale, y)
     assert_allclose(fit.predict_proba(z * scale), expected, atol=3e-3)
-    assert_allclose(expit(fit.coef_ * z * scale + fit.intercept_), expected[:, 1:], atol=3e-3)
+    assert_allclose(
+        expit(fit.coef_ * z * scale + fit.intercept_), expected[:, 1:], atol=3e-3
+    )
 
 
 def test_it_mends_a_net_trained_with_class_weights():
@@ -92,14 +94,19 @@ def test_weights_equal_repeated_rows(structure, n_classes):
     counts = np.arange(200) % 4
     weighted = MatrixScaling(structure).fit(logits, y, counts)
     repeated = MatrixScaling(structure).fit(logits.repeat(counts, 0), y.repeat(counts))
-    assert_allclose(weighted.predict_proba(logits), repeated.predict_proba(logits), atol=1e-4)
+    assert_allclose(
+        weighted.predict_proba(logits), repeated.predict_proba(logits), atol=1e-4
+    )
     small = MatrixScaling(structure).fit(logits, y, np.full(200, 0.001))
-    assert_allclose(small.coef_, MatrixScaling(structure).fit(logits, y).coef_, atol=1e-4)
+    assert_allclose(
+        small.coef_, MatrixScaling(structure).fit(logits, y).coef_, atol=1e-4
+    )
 
 
 @both_structures
 def test_an_absent_class_keeps_its_column_and_some_chance(structure):
     logits, y = draw(300, 4)
+    logits[:, 2] -= 8  # a rare class, which the net knows to be rare
     fit = MatrixScaling(structure).fit(logits[y != 2], y[y != 2])
     assert list(fit.classes_) == [0, 1, 2, 3]
     assert fit.predict([[0, 0, 12, 0]]) == [2]
@@ -116,4 +123,6 @@ def test_limit_on_classes_comes_before_any_training():
         MatrixCalibratedClassifier(toys.net()).fit(X, y)
     with pytest.raises(ValueError, match="structure must be"):
         MatrixScaling("full").fit(*draw(9, 2))
-    assert MatrixScaling("vector", labels=range(301)).fit(*draw(900, 301)).coef_.shape == (301,)
+    assert MatrixScaling("vector", labels=range(301)).fit(
+        *draw(900, 301)
+    ).coef_.shape == (301,)

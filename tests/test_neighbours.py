@@ -30,7 +30,9 @@ def test_bald_from_a_first_set_that_lacks_a_class(strategy):
     query = strategy(sample_predictions_method_name="sample_proba", missing_label=-1)
     for _ in range(4):
         pool = known < 0
-        chosen, gains = query.query(X, known, model, batch_size=8, return_utilities=True)
+        chosen, gains = query.query(
+            X, known, model, batch_size=8, return_utilities=True
+        )
         ours = learner(0).fit(X[~pool], y[~pool])
         expected = ours.predict_uncertainty(X[pool], measure="mutual_information")
         assert_allclose(gains[0, pool], expected, atol=1e-4)
@@ -39,7 +41,9 @@ def test_bald_from_a_first_set_that_lacks_a_class(strategy):
 
 
 def test_labelling_uncertain_rows_beats_labelling_at_random():
-    X, X_test, y, y_test = train_test_split(*load_digits(return_X_y=True), random_state=0)
+    X, X_test, y, y_test = train_test_split(
+        *load_digits(return_X_y=True), random_state=0
+    )
     gains = []
     for seed in range(4):
         order = np.random.default_rng(seed).permutation(len(y))
@@ -66,8 +70,12 @@ def test_mapie_reaches_its_coverage(by_name):
     model = TemperatureCalibratedClassifier(MCDropoutClassifier(toys.net()))
     if by_name:  # MAPIE can pick columns by name only with the wrapper inside
         X = pd.DataFrame(X, columns=list("abcd"))
-        model = make_pipeline(make_column_transformer((StandardScaler(), list("abcd"))), model)
-    conformal = SplitConformalClassifier(model.fit(X[:1000], y[:1000]), confidence_level=0.95)
+        model = make_pipeline(
+            make_column_transformer((StandardScaler(), list("abcd"))), model
+        )
+    conformal = SplitConformalClassifier(
+        model.fit(X[:1000], y[:1000]), confidence_level=0.95
+    )
     sets = conformal.conformalize(X[1000:4000], y[1000:4000]).predict_set(X[4000:])[1]
     assert sets[np.arange(4000), y[4000:], 0].mean() == pytest.approx(0.95, abs=0.015)
     assert sets.sum(axis=1).mean() < 2

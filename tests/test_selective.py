@@ -66,7 +66,9 @@ def test_promise_holds_with_ties_and_any_shape_of_risk(chance, n_values):
     for _ in range(600):
         uncertainty = rng.choice(values, 1000)
         wrong = rng.random_sample(1000) < chance(uncertainty)
-        accepted = values[values <= threshold_for_promise(uncertainty, wrong, 0.05, 0.8, rng)]
+        accepted = values[
+            values <= threshold_for_promise(uncertainty, wrong, 0.05, 0.8, rng)
+        ]
         broken += chance(accepted).sum() > 0.05 * len(accepted)
     assert broken <= binom.ppf(0.99, 600, 0.2)
 
@@ -103,7 +105,9 @@ def test_a_hopeless_promise_accepts_nothing_and_still_predicts():
 @pytest.mark.parametrize("fraction", [0.05, 0.2, 0.9])
 def test_budget(fraction):
     rows, labels = toys.blobs(8000)
-    model = SelectiveClassifier(toys.net(max_epochs=1), review_fraction=fraction, cv=0.5)
+    model = SelectiveClassifier(
+        toys.net(max_epochs=1), review_fraction=fraction, cv=0.5
+    )
     accepted = model.fit(rows[:4000], labels[:4000]).accept(rows[4000:])
     assert 1 - accepted.mean() == pytest.approx(fraction, abs=0.03)
 
@@ -145,7 +149,9 @@ def test_whole_stack_in_a_pipeline(measure):
     uncertainty = model.predict_uncertainty(rows, measure=measure)
     assert_array_equal(result["accepted"], model.accept(rows))
     assert_array_equal(result["accepted"], uncertainty <= model.threshold_)
-    assert neg_aurc_scorer(pipeline, frame, y) == -aurc(y, model.predict(rows), uncertainty)
+    assert neg_aurc_scorer(pipeline, frame, y) == -aurc(
+        y, model.predict(rows), uncertainty
+    )
 
 
 @pytest.mark.parametrize(
@@ -163,7 +169,9 @@ def test_bad_options(options, message):
         SelectiveClassifier(**options).fit(X, y)
 
 
-@pytest.mark.parametrize("wrap", [TemperatureCalibratedClassifier, DeepEnsembleClassifier])
+@pytest.mark.parametrize(
+    "wrap", [TemperatureCalibratedClassifier, DeepEnsembleClassifier]
+)
 def test_it_must_be_outermost(wrap):
     with pytest.raises(TypeError, match="outermost"):
         wrap(SelectiveClassifier()).fit(X, y)
