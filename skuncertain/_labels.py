@@ -51,10 +51,20 @@ def check_label_list(labels: Data, name: str = "labels") -> Array:
     return labels
 
 
+def distinct(y: Array) -> Array:
+    """Return `np.unique(y)`, by counting where that is quicker than sorting."""
+    if y.dtype.kind == "i" and len(y) and are_column_numbers(y, len(y)):
+        return np.flatnonzero(np.bincount(y)).astype(y.dtype)
+    return np.unique(y)
+
+
 def find_columns(y: Array, labels: Array) -> Array:
     """Return the position in `labels` of each item of `y`, or -1 if it has none."""
+    is_numbered = np.array_equal(labels, np.arange(len(labels)))
+    if is_numbered and y.dtype == int and len(y) and are_column_numbers(y, len(labels)):
+        return y
     position = {label: column for column, label in enumerate(labels.tolist())}
-    present = np.unique(y)
+    present = distinct(y)
     columns = np.array([position.get(label, -1) for label in present.tolist()], int)
     return columns[np.searchsorted(present, y)]
 
@@ -92,7 +102,7 @@ def column_labels(y: Array, n_columns: int, labels: Data = None) -> Array:
                 "class, in the order of the columns."
             )
         return labels
-    present = np.unique(y)
+    present = distinct(y)
     if len(present) == n_columns:
         return present
     if are_column_numbers(present, n_columns) and (n_columns == 2 or present[0] == 0):

@@ -57,7 +57,8 @@ def are_probabilities(values: Array, tolerance: float = 1e-3) -> bool:
         return False
     if values.shape[-1] == 1:
         return True
-    return bool(np.abs(np.einsum("...k->...", values) - 1).max() <= tolerance)
+    sums = values @ np.ones(values.shape[-1], values.dtype)  # quicker than `sum`
+    return bool(1 - tolerance <= sums.min() <= sums.max() <= 1 + tolerance)
 
 
 def warn_if_probabilities(logits: Array) -> None:

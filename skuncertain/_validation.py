@@ -26,7 +26,7 @@ def check_fraction(value: float, name: str) -> None:
 def check_weights(sample_weight: Data, n_rows: int) -> Array:
     """Return one float64 weight a row; `None` gives ones."""
     if sample_weight is None:
-        return np.ones(n_rows)
+        return np.broadcast_to(1.0, n_rows)
     weights = check_array(
         sample_weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight"
     )

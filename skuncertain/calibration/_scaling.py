@@ -216,8 +216,7 @@ class MatrixScaling(BaseScaling):
         if n_classes == 2:
             self._solve_binary(logits - logits[:, :1], y, weights, n_rows)
             return
-        # A bias can make informative logits worse than chance, so leave those be.
-        self.temperature_ = fit_temperature(logits, y, weights, if_chance=1.0)
+        self.temperature_ = _temperature_despite_bias(logits, y, weights)
         self.smoothing_ = 0.1 / (n_rows + 1)
         ridge = np.full(n_classes, n_classes / n_rows)
         if self.structure == "matrix":
@@ -242,3 +241,16 @@ class MatrixScaling(BaseScaling):
             )
         x = smoothed_log_proba(logits / self.temperature_, self.smoothing_)
         return apply_linear(x, self.coef_, self.intercept_)
+
+
+def _temperature_despite_bias(logits: Array, y: Array, weights: Array) -> float:
+    """Fit a temperature, but none so high that it only hides a bias toward a class.
+
+    That would flatten the logits beyond what the penalised map can restore.
+    """
+    temperature = fit_temperature(logits, y, weights, if_chance=1.0)
+    if temperature <= 1:
+        return temperature
+    centred = logits - np.average(logits, axis=0, weights=weights)
+    unbiased = fit_temperature(centred, y, weights, if_chance=np.inf)
+    return min(temperature, max(2 * unbiased, 1.0))

@@ -28,7 +28,7 @@ def fit_temperature(
 
     Where they do no better than chance, return `if_chance` or else warn.
     """
-    blocks, observed, at_chance = _prepare(logits, y, weights / weights.max())
+    blocks, observed, at_chance = _prepare(logits, y, weights)
     if observed.sum() == 0 and at_chance > 0:
         warnings.warn(
             "Every calibration row is classified correctly, so the best temperature "
@@ -53,7 +53,7 @@ def fit_temperature(
     # A sample of the blocks brings the start close, at a fraction of a sweep's cost.
     if len(blocks) >= 32 and observed[::16].sum() > 0:
         log_b = _solve(blocks[::16], observed[::16].sum(), log_b, 1e-2, max_steps=8)
-    precision = 1e-3 if logits.dtype == np.float32 or len(blocks) >= 32 else 1e-7
+    precision = 1e-3 if blocks[0][0].dtype == np.float32 else 1e-7
     return math.exp(-_solve(blocks, observed.sum(), log_b, precision, max_steps=200))
 
 
@@ -65,14 +65,17 @@ def _prepare(
     blocks, observed, at_chance = [], [], 0.0
     # NumPy reduces quickly only along a long contiguous axis.
     order = "C" if n_classes < 128 else "F"
+    # Distances need no more than float32 where many are averaged, if it can hold them.
+    is_large = logits.size >= 32 * _BLOCK_VALUES and 1e-9 < np.ptp(logits[:99]) < 1e9
+    dtype = np.float32 if is_large else logits.dtype
     for rows in gen_batches(n_rows, max(1, _BLOCK_VALUES // n_classes)):
         block, w = np.array(logits[rows].T, order=order), weights[rows]  # type: ignore[call-overload]
         top = block.max(axis=0)
         true = logits[rows].ravel().take(y[rows] + np.arange(0, block.size, n_classes))
         block -= top
-        blocks.append((block, w))
-        observed.append((top - true) @ w)
-        at_chance -= float(block.sum(axis=0) @ w) / n_classes
+        observed.append(_dot(top - true, w))
+        at_chance -= _dot(block.sum(axis=0), w) / n_classes
+        blocks.append((block.astype(dtype, copy=False), w))
     return blocks, np.array(observed), at_chance
 
 
@@ -114,14 +117,19 @@ def _moments(blocks: Sequence[Block], b: float) -> tuple[float, float]:
     for block, weights in blocks:
         scaled = block * b
         # Subnormal numbers are slow, and too small to count.
-        np.maximum(
-            scaled, math.log(np.finfo(block.dtype).smallest_normal) + 8, out=scaled
-        )
+        floor = math.log(np.finfo(block.dtype).smallest_normal) + 8
+        np.maximum(scaled, floor, out=scaled)
         terms = np.exp(scaled)
         total = terms.sum(axis=0)
         terms *= scaled
         mean = terms.sum(axis=0) / total
         square = np.einsum("kn,kn->n", terms, scaled) / total
-        expected -= float(mean @ weights)
-        variance += float((square - mean * mean) @ weights)
+        expected -= _dot(mean, weights)
+        variance += _dot(square - mean * mean, weights)
     return expected, variance
+
+
+def _dot(values: Array, weights: Array) -> float:
+    if weights.strides == (0,):  # one weight, broadcast
+        return float(values.sum()) * float(weights[0])
+    return float(values @ weights)

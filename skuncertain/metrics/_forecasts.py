@@ -56,7 +56,7 @@ def iter_forecasts(
         )
     if kind == "top_label":
         top = proba.argmax(axis=1)
-        stated = np.take_along_axis(proba, top[:, None], axis=1)[:, 0]
+        stated = proba.ravel().take(top + np.arange(0, proba.size, n_classes))
         yield Forecast(stated.clip(0, 1), top == true, weights, kind)
     else:
         for column in [positive] if kind == "positive" else range(n_classes):
