@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test
+.PHONY: demo test docs bench
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/plot_quickstart.py
@@ -11,6 +11,17 @@ test: .venv/test.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -n 2
+
+# This runs the examples too.
+docs: .venv/docs.installed
+	$(BIN)/sphinx-build --fail-on-warning --quiet docs docs/_build
+
+BENCHMARKS ?= mc_dropout solvers selective measures quality
+
+# baal pins dependencies that its dropout code does not need.
+bench: .venv/bench.installed
+	$(BIN)/python -m pip install --no-deps baal==2.1.0 structlog h5py
+	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

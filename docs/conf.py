@@ -1,0 +1,29 @@
+import skuncertain
+
+project = "skuncertain"
+copyright = "The skuncertain developers"
+release = skuncertain.__version__
+
+extensions = [
+    "sphinx.ext.autodoc",
+    "sphinx.ext.autosummary",
+    "numpydoc",
+    "sphinx_gallery.gen_gallery",
+]
+templates_path = ["_templates"]
+exclude_patterns = ["_build", "_templates"]
+default_role = "literal"
+
+autodoc_typehints = "none"
+numpydoc_show_class_members = False
+sphinx_gallery_conf = {
+    "examples_dirs": "../examples",
+    "gallery_dirs": "auto_examples",
+    "download_all_examples": False,
+}
+
+html_theme = "pydata_sphinx_theme"
+html_title = "skuncertain"
+html_sidebars = {"**": [], "generated/*": ["sidebar-nav-bs"]}
+html_show_sourcelink = False
+html_theme_options = {"header_links_before_dropdown": 6}

@@ -1,0 +1,77 @@
+"""The direction of imports, and that the docs keep up with the code."""
+
+import ast
+import contextlib
+import graphlib
+import importlib
+import io
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+FEATURES = {"sampling", "calibration", "selective", "metrics"}
+LAYERS = [
+    {"_torch"},
+    {"_base", "_predict", "_fitting", "_inspect", "_reader"},
+    FEATURES,
+    {"plot", "model_selection"},
+    {"__init__"},
+]
+
+
+def imports_of(path):
+    package = path.relative_to(ROOT).parts[:-1]
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (tuple(alias.name.split(".")) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: len(package) + 1 - node.level] if node.level else ()
+            yield (*base, *node.module.split("."))
+
+
+IMPORTS = {
+    path.relative_to(ROOT).with_suffix("").parts: set(imports_of(path))
+    for path in ROOT.glob("skuncertain/**/*.py")
+}
+
+
+def height(part):
+    return next((i for i, layer in enumerate(LAYERS) if part in layer), -1)
+
+
+@pytest.mark.parametrize("module", sorted(IMPORTS), ids=".".join)
+def test_imports_run_one_way(module):
+    part = module[1]
+    for target in IMPORTS[module]:
+        assert part == "_torch" or target[0] not in ("torch", "skorch")
+        if target[0] == "skuncertain" and target[1] != part:
+            assert height(target[1]) <= height(part)
+            assert not {part, target[1]} <= FEATURES
+
+
+def test_imports_have_no_cycle():
+    assert set(graphlib.TopologicalSorter(IMPORTS).static_order()) > set(IMPORTS)
+
+
+def test_reference_lists_exactly_the_public_names():
+    public = {
+        f"skuncertain{suffix}.{name}"
+        for suffix in ("", ".calibration", ".metrics", ".model_selection", ".plot")
+        for name in importlib.import_module("skuncertain" + suffix).__all__
+    }
+    text = (ROOT / "docs/reference.rst").read_text(encoding="utf-8")
+    assert set(re.findall(r"skuncertain[\w.]+$", text, re.MULTILINE)) == public
+
+
+def test_readme_prints_what_it_shows():
+    text = (ROOT / "README.md").read_text(encoding="utf-8")
+    code, shown = re.search(r"```python\n(.*?)```.*?```text\n(.*?)```", text, re.S).groups()
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        exec(code, {})
+    # Training rounds differently on other processors, so figures may move a little.
+    figure = r"\d+\.\d+"
+    assert re.sub(figure, "", printed.getvalue()) == re.sub(figure, "", shown)
+    found, expected = (map(float, re.findall(figure, t)) for t in (printed.getvalue(), shown))
+    assert list(found) == pytest.approx(list(expected), rel=0.25, abs=0.01)
