@@ -69,9 +69,9 @@ class Probmetrics(BaseEstimator):
 
 
 def measure(model, train, test, earlier=0):
-    start = time.perf_counter()
+    start = time.process_time()
     model.fit(*train)
-    seconds = earlier + time.perf_counter() - start
+    seconds = earlier + time.process_time() - start
     X, y = test
     proba = np.asarray(model.predict_proba(X), dtype=float)
     return score(y, proba) | {"fit, s": seconds}

@@ -13,12 +13,13 @@ from sklearn.utils import Tags, get_tags
 from sklearn.utils.metadata_routing import (
     MetadataRouter,
     MethodMapping,
+    get_routing_for_object,
     process_routing,
 )
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, has_fit_parameter, validate_data
 
-from ._compose import final_step, open_end, unwrap
+from ._compose import final_step, has_threshold, is_search, open_end, unwrap
 from ._labels import as_labels
 from ._logits import OUTPUTS
 from ._measures import Chunk, get_measure
@@ -190,6 +191,18 @@ class BaseWrapper(Streaming, ClassifierMixin, MetaEstimatorMixin, BaseEstimator)
                 f"output={self.output!r} describes a net's module, but the estimator "
                 f"is a {type(final).__name__}. Set it on the wrapper next to the net."
             )
+        if has_threshold(estimator):
+            warnings.warn(
+                "The estimator's decision threshold is not used: the wrapper predicts "
+                "the most probable class. Put the threshold around the wrapper.",
+                stacklevel=3,
+            )
+        if is_trained(open_end(estimator)[2]) and not is_trained(estimator):
+            warnings.warn(
+                "The pipeline's last step is frozen, but the steps before it will be "
+                "fitted again, and so change its input. Freeze the whole pipeline.",
+                stacklevel=3,
+            )
         return estimator
 
     def _check_data(
@@ -239,13 +252,14 @@ class BaseWrapper(Streaming, ClassifierMixin, MetaEstimatorMixin, BaseEstimator)
         if get_config()["enable_metadata_routing"]:
             params = dict(process_routing(self, "fit", **params, **own).estimator.fit)
         else:
-            prefix = open_end(estimator)[1]
-            params |= {prefix + k: v for k, v in own.items() if _takes(estimator, k)}
+            if "groups" in params and _takes(estimator, "groups"):
+                own["groups"] = params.pop("groups")
+            params |= pass_on(estimator, **own)
 
         if weights is not None and not is_trained(estimator):
             if len(np.unique(y[weights > 0])) < 2:
                 raise ValueError("sample_weight is zero for all but one class.")
-            if not any(value is weights for value in params.values()):
+            if not any(v is weights or k == "sample_weight" for k, v in params.items()):
                 warnings.warn(
                     f"{type(final_step(estimator)).__name__} does not take "
                     "sample_weight, or has not requested it, so it is trained without "
@@ -295,12 +309,21 @@ def is_trained(estimator: Estimator) -> bool:
     return False
 
 
+def pass_on(estimator: Estimator, **metadata: Any) -> dict[str, Any]:
+    """Return the metadata that an estimator's `fit` uses, named as it takes them."""
+    if get_config()["enable_metadata_routing"]:
+        used = get_routing_for_object(estimator).consumes("fit", metadata)
+        return {name: metadata[name] for name in used}
+    prefix = open_end(estimator)[1]
+    return {prefix + k: v for k, v in metadata.items() if _takes(estimator, k)}
+
+
 def _takes(estimator: Estimator, parameter: str) -> bool:
     """Tell whether the last step's `fit` uses a parameter, at any depth."""
     last = open_end(estimator)[2]
     if isinstance(last, FrozenEstimator):
         return False
-    if has_fit_parameter(last, parameter):
+    if has_fit_parameter(last, parameter) or (is_search(last) and parameter == "groups"):
         return True
     return isinstance(last, BaseWrapper) and _takes(last._template(), parameter)
 

@@ -1,24 +1,47 @@
-"""Looking through pipelines, fitted searches and frozen estimators."""
+"""Looking through pipelines, fitted searches, thresholds and frozen estimators."""
+
+from collections.abc import Iterator
 
 from sklearn.frozen import FrozenEstimator
+from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClassifierCV
 from sklearn.pipeline import Pipeline
 
 from ._typing import Data, Estimator
 
+_THRESHOLDED = FixedThresholdClassifier | TunedThresholdClassifierCV
 
-def unwrap(model: Estimator) -> tuple[list[Estimator], Estimator]:
-    """Return the transformers that rows pass through, and the classifier after them."""
-    transformers: list[Estimator] = []
+
+def _descend(model: Estimator) -> Iterator[Estimator]:
+    """Yield the model, and each estimator inside it that its probabilities come from."""
     while True:
+        yield model
         if isinstance(model, FrozenEstimator):
             model = model.estimator
         elif isinstance(model, Pipeline):
-            *steps, model = (step for _, step in model.steps)
-            transformers += filter(_transforms, steps)
+            model = model.steps[-1][1]
+        elif isinstance(model, _THRESHOLDED):
+            model = getattr(model, "estimator_", model.estimator)
         elif hasattr(model, "best_estimator_"):
             model = model.best_estimator_
         else:
-            return transformers, model
+            return
+
+
+def unwrap(model: Estimator) -> tuple[list[Estimator], Estimator]:
+    """Return the transformers that rows pass through, and the classifier after them."""
+    *outer, final = _descend(model)
+    pipelines = (layer for layer in outer if isinstance(layer, Pipeline))
+    steps = (step for pipeline in pipelines for _, step in pipeline.steps[:-1])
+    return list(filter(_transforms, steps)), final
+
+
+def has_threshold(model: Estimator) -> bool:
+    """Tell whether the model decides by a threshold, not by the top probability."""
+    return any(isinstance(layer, _THRESHOLDED) for layer in _descend(model))
+
+
+def is_search(model: Estimator) -> bool:
+    return hasattr(type(model), "_run_search")  # what a custom search must define
 
 
 def _transforms(step: Estimator) -> bool:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from ._compose import final_step, transform
+from ._compose import final_step, has_threshold
 from ._inspect import make_reader
 from ._labels import encode
 from ._measures import Chunk, get_measure, resolve_measure
@@ -121,14 +121,19 @@ def predict_all(model: Estimator, X: Data, measure: str) -> Predictions:
     final = _check_model(model)
     reducers = [lambda chunk: chunk.log_proba, get_measure(measure, has_samples(model))]
     if is_selective(final):
+        if has_threshold(model):
+            raise TypeError(
+                "SelectiveClassifier must be outermost: what it accepts is the most "
+                "probable class, not the decision of a threshold around it."
+            )
         reducers.append(final._accepts)
     X = check_rows(X)
     classes, chunks = _stream(model, X)
     log_proba, *others = collect(chunks, count_rows(X), *reducers)
-    if isinstance(final, Streaming) or is_net(final):
+    if (isinstance(final, Streaming) or is_net(final)) and not has_threshold(model):
         labels = classes[log_proba.argmax(axis=1)]
-    else:  # it may have a decision threshold of its own
-        labels = final.predict(transform(model, X))
+    else:  # it may have a decision rule of its own
+        labels = model.predict(X)
     return Predictions(classes, labels, np.exp(log_proba), *others)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import log_softmax
 
-from ._compose import final_step, transform
+from ._compose import final_step, is_search, transform
 from ._labels import find_columns
 from ._measures import Chunk
 from ._torch.nets import is_net, iter_logits
@@ -29,7 +29,10 @@ class Streaming(ABC):
 
 
 def has_samples(model: Estimator) -> bool:
-    return hasattr(final_step(model), "sample_proba")
+    final = final_step(model)
+    if is_search(final):  # one that is not fitted yet
+        return has_samples(final.estimator)
+    return hasattr(final, "sample_proba")
 
 
 def is_selective(final: Estimator) -> bool:

@@ -36,11 +36,19 @@ def stratified_holdout(y: Array, fraction: float, rng: np.random.RandomState) ->
 
 
 def make_holdout(
-    fraction: float, y: Array, groups: Data, rng: np.random.RandomState
+    fraction: float,
+    y: Array,
+    groups: Data,
+    rng: np.random.RandomState,
+    stratify: bool = True,
 ) -> Split:
-    """Split the rows once: by group if there are groups, else by class."""
-    if groups is None:
+    """Split the rows once: by group if there are groups, else by class or at random."""
+    if groups is None and stratify:
         train, held = stratified_holdout(y, fraction, rng)
+    elif groups is None:
+        held, train = map(
+            np.sort, np.split(rng.permutation(len(y)), [int(fraction * len(y))])
+        )
     else:
         splitter = GroupShuffleSplit(1, test_size=fraction, random_state=rng)
         train, held = next(splitter.split(y, groups=groups))

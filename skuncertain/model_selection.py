@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from sklearn.utils.parallel import Parallel, delayed
 
+from ._base import pass_on
 from ._compose import final_step
 from ._fitting import fit_clone
 from ._labels import as_labels
@@ -48,7 +49,8 @@ def cross_val_uncertainty(
     cv : int, splitter or iterable of splits, default=None
         Must put each row in exactly one test set. `None` means 5 stratified folds.
     groups : array-like of shape (n_samples,), default=None
-        Passed to the splitter. With an int or `None` as `cv`, groups stay whole.
+        Passed to the splitter, and to the estimator if it takes them. With an int or
+        `None` as `cv`, groups stay whole.
     n_jobs : int, default=None
         Number of folds to fit at once.
     params : dict, default=None
@@ -79,8 +81,11 @@ def cross_val_uncertainty(
     if not np.array_equal(np.sort(tested), np.arange(len(y))):
         raise ValueError("cv must put each row in exactly one test set, as KFold does.")
     seed = draw_seed(getattr(final_step(estimator), "random_state", None))
+    params = dict(params or {})
+    if groups is not None:
+        params |= pass_on(estimator, groups=groups)
     parts = Parallel(n_jobs=n_jobs)(
-        delayed(_fold_uncertainty)(estimator, X, y, fold, measure, seed, params or {})
+        delayed(_fold_uncertainty)(estimator, X, y, fold, measure, seed, params)
         for fold in folds
     )
     return np.concatenate(parts)[np.argsort(tested)]

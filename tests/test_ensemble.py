@@ -93,3 +93,11 @@ def test_two_processes_give_the_same_model_and_a_progress_bar(capsys):
 def test_one_member_is_refused():
     with pytest.raises(ValueError, match="n_estimators"):
         DeepEnsembleClassifier(n_estimators=1).fit(X, y)
+
+
+def test_an_instance_among_the_modules_arguments_gives_a_warning():
+    def build(body):
+        return nn.Sequential(body, nn.Linear(3, 3))
+
+    with pytest.warns(UserWarning, match="same weights in module__body"):
+        ensemble(toys.net(build, module__body=toys.Dense())).fit(X, y)

@@ -178,3 +178,23 @@ def test_twenty_passes_are_worth_fifty_independent_ones():
         for seed in range(20)
     ]
     assert samples.var(axis=0).mean() / np.mean(np.square(errors)) > 50
+
+
+def test_a_huge_column_that_is_dropped_leaves_no_rounding_behind(paths):
+    table = toys.blobs(300)[0]
+    table[100:, 0] += 1.7e9
+    assert paths(nn.Sequential(nn.Dropout(0.2), nn.Linear(4, 3)), table)["run"]
+
+
+def test_a_bias_with_two_axes(paths):
+    def run(m, x):
+        return F.linear(F.dropout(x.sum(1)), m.dense.weight, m.dense.bias[None])
+
+    assert paths(custom(run, dense=nn.Linear(4, 4)))["replay"] > 20
+
+
+def test_hooks_see_real_values(paths):
+    seen, module = [], toys.Dense()
+    module.second.register_forward_hook(lambda m, x, out: seen.append(out))
+    assert paths(module, toys.blobs(300)[0])["run"]
+    assert all(output.any() for output in seen)

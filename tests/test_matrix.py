@@ -7,7 +7,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
 from skuncertain import MatrixCalibratedClassifier, TemperatureCalibratedClassifier
-from skuncertain.calibration import MatrixScaling
+from skuncertain.calibration import MatrixScaling, TemperatureScaling
 
 from . import toys
 
@@ -126,3 +126,23 @@ def test_limit_on_classes_comes_before_any_training():
     assert MatrixScaling("vector", labels=range(301)).fit(
         *draw(900, 301)
     ).coef_.shape == (301,)
+
+
+def test_logits_that_are_right_but_for_a_bias():
+    noise, y = draw(300, 3)
+    logits = 6 * np.eye(3)[y] + noise / 4 + [7, 0, 0]
+    assert MatrixScaling().fit(logits, y).score(logits, y) > 0.99
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("lowest", [lambda d: np.finfo(d).min, lambda d: -np.inf])
+@pytest.mark.parametrize("scaling", [MatrixScaling, TemperatureScaling])
+def test_masked_classes(scaling, lowest, dtype):
+    logits, y = draw(2000, 4)
+    masked = (np.arange(4) != y[:, None]) & (np.arange(4) == logits.argmin(1)[:, None])
+    mild, extreme = (
+        np.where(masked, value, 1.5 * logits).astype(dtype)
+        for value in (-100, lowest(dtype))
+    )
+    found, expected = (scaling().fit(z, y).predict_proba(z) for z in (extreme, mild))
+    assert_allclose(found, expected, atol=1e-3)

@@ -102,3 +102,9 @@ def test_missing_matplotlib_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
     with pytest.raises(ImportError, match=r"skuncertain\[plot\]"):
         ReliabilityDisplay.from_predictions([0, 1], [0.2, 0.7])
+
+
+def test_uncertainties_that_differ_by_rounding_and_styles_by_any_name():
+    display = UncertaintyDisplay.from_predictions([0, 1], [0.2, 0.3], [0.3, 0.1 + 0.2])
+    assert display.wrong_.get_data().values.sum() == 1
+    assert display.plot(kind="scatter", c="k", linewidth=2).wrong_.get_linewidth() == 2

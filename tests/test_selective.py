@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from scipy.stats import binom
 from sklearn.frozen import FrozenEstimator
+from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -183,3 +184,16 @@ def test_what_the_promise_does_not_cover_gives_a_warning():
         model.fit(X[:, :3], y, groups=np.arange(600) // 2)
     with pytest.warns(UserWarning, match="counts every row once"):
         model.fit(X[:, :3], y, sample_weight=np.ones(600))
+
+
+def test_promise_counts_classes_that_the_model_never_saw():
+    rows, labels = toys.blobs(1500)
+    rows = rows + 9 * np.eye(4)[labels]  # easy, but for the rows of one-off classes
+    labels[::12] = 3 + np.arange(125)
+    model = SelectiveClassifier(GaussianNB(), max_error=0.02, cv=0.5, random_state=0)
+    with pytest.warns(UserWarning, match="no row is accepted"):
+        model.fit(rows, labels)
+    known = FrozenEstimator(GaussianNB().fit(rows[labels < 3], labels[labels < 3]))
+    with pytest.warns(UserWarning, match=r"count as errors|no row is accepted"):
+        model.set_params(estimator=known).fit(rows, labels)
+    assert not model.accept(rows).any()

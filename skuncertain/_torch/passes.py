@@ -42,8 +42,12 @@ class Passes:
         self._n_passes = n_passes
         self._fold_orders = [True, False]
         self._pruner = Pruner()
+        self._can_replay = self._prunes = self._sketches = False  # until `_probe`
         self.caveats: set[str] = set()
         layers = list(self._net.module_.modules())
+        self._has_hooks = any(
+            layer._forward_hooks or layer._forward_pre_hooks for layer in layers
+        )
         if any(isfunction(vars(layer).get("forward")) for layer in layers):
             self.caveats.add(_REPLACED_FORWARD)
         if any(isinstance(layer, torch.jit.ScriptModule) for layer in layers):
@@ -78,7 +82,8 @@ class Passes:
             )
         self._prunes = batches.n_rows >= _ROWS_WORTH_PRUNING
         chain = find_chain(tape) if self._can_replay and self._prunes else None
-        self._sketches = chain is not None and chain.n_steps == len(tape.steps)
+        is_all_dense = chain is not None and chain.n_steps == len(tape.steps)
+        self._sketches = is_all_dense and not self._has_hooks  # a hook would see zeros
         size = batches.size
         if batches.is_sliced:
             size = max(size, _BATCH_VALUES // tape.n_values)

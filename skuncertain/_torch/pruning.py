@@ -6,7 +6,7 @@ matrix. Activations are held as (units, rows), so that choosing units copies who
 of memory.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +23,7 @@ _ACTIVATIONS = {
     *("softplus", "hardswish", "sigmoid", "hardsigmoid", "tanh", "hardtanh"),
 }
 _CACHED_VALUES = 2**24  # the most weights to keep for the next batch
+_SAFE_TERM = 32  # adding a larger term and taking it away again would lose precision
 
 Draw = Callable[[Site], Tensor]
 
@@ -66,12 +67,12 @@ def find_chain(tape: Tape) -> Chain | None:
             break
         if position and current.last_use > position:
             break
-        name, others = _name(step), step.inputs[bool(position) :]
+        name, others = _name(step), step.inputs[1:] if position else step.inputs
         if site is None and name == "mul" and _is_unit_mask(tape, step, others):
             site = tape.sites[others[0]]
         elif others:
             break
-        elif name == "linear" and (a := _arguments(step))["weight"].ndim == 2:
+        elif name == "linear" and _is_dense(a := _arguments(step)):
             if layers:
                 layers[-1].after.extend(after)
             layers.append(Layer(site, a["weight"], a["bias"], []))
@@ -89,6 +90,11 @@ def _is_unit_mask(tape: Tape, step: Step, others: list[Slot]) -> bool:
         return False
     width = step.args[0].shape[1]
     return tape.sites[others[0]].keep is not None and others[0].shape == (1, width)
+
+
+def _is_dense(linear: dict[str, Any]) -> bool:
+    bias = linear["bias"]
+    return linear["weight"].ndim == 2 and (bias is None or bias.ndim == 1)
 
 
 def _is_fixed_norm(step: Step) -> bool:
@@ -134,27 +140,16 @@ class Pruner:
     def start(self, chain: Chain) -> None:
         """Take the chain of a new batch."""
         self._layers = [_fold(layer) for layer in chain.layers]
-        self._key = self._forget_unless_same(chain)
         self._source = chain.source.T.contiguous()
         site, weight, bias, _ = self._layers[0]
         self._whole = None
-        if site.keep > 0.5:
+        if site.keep > 0.5 and _largest(self._source) * _largest(weight) < _SAFE_TERM:
             self._whole = torch.addmm(
                 bias[:, None], weight, self._source, alpha=site.scale
             )
-
-    def _forget_unless_same(self, chain: Chain) -> list[Any]:
-        key = []
-        for site, weight, bias, after in chain.layers:
-            key += [site and (site.number, site.keep, site.scale), weight, bias]
-            key += [part for s in after for part in (s.func, *s.args[1:], s.kwargs)]
-        is_same = len(key) == len(self._key) and all(
-            new is old or (not list_tensors([new, old]) and new == old)
-            for new, old in zip(key, self._key, strict=True)
-        )
-        if not is_same:
-            self._nets.clear()
-        return key
+        key = [self._whole is None, *_describe(chain)]
+        if not _is_same(key, self._key):
+            self._key, self._nets = key, {}
 
     def run(self, index: int, draw: Draw) -> Tensor:
         """Return the chain's output in pass `index`, with shape (n_rows, width)."""
@@ -191,6 +186,26 @@ class Pruner:
             after = [_on_units(step, outputs) for step in layer.after]
             layers.append(SmallLayer(weight, layer.bias[outputs, None], after))
         return SmallNet(units[0], units[1], layers)
+
+
+def _largest(values: Tensor) -> float:
+    return max(-float(values.amin()), float(values.amax()))
+
+
+def _describe(chain: Chain) -> Iterator[Any]:
+    """Yield all that the small nets depend on."""
+    for site, weight, bias, after in chain.layers:
+        yield from (site and (site.number, site.keep, site.scale), weight, bias)
+        for step in after:
+            yield from (step.func, *step.args[1:], step.kwargs)
+
+
+def _is_same(first: list[Any], second: list[Any]) -> bool:
+    """Compare tensors by identity, and anything else by value."""
+    return len(first) == len(second) and all(
+        a is b or (not list_tensors([a, b]) and a == b)
+        for a, b in zip(first, second, strict=True)
+    )
 
 
 def _fold(layer: Layer) -> Any:

@@ -15,10 +15,20 @@ def redraw_weights(clone: Estimator, original: Estimator, seed: int) -> None:
     # A frozen net is the same object in both.
     theirs = {id(part) for part in original.get_params().values()}
     for part in [clone, *clone.get_params().values()]:
-        is_ours = is_net(part) and id(part) not in theirs
-        if is_ours and isinstance(part.module, nn.Module):
+        if not is_net(part) or id(part) in theirs:
+            continue
+        if isinstance(part.module, nn.Module):
             with seeded(seed):
                 _reset(part.module)
+        for name, value in part.get_params_for("module").items():
+            weights = value.parameters() if isinstance(value, nn.Module) else []
+            if any(weight.requires_grad for weight in weights):
+                warnings.warn(
+                    f"Every member starts with the same weights in module__{name}, "
+                    "which suits only a pretrained part. Otherwise, build that part in "
+                    "the module's __init__.",
+                    stacklevel=2,
+                )
 
 
 def _reset(module: nn.Module) -> None:

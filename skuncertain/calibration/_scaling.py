@@ -6,17 +6,18 @@ from typing import Self
 import numpy as np
 from scipy.special import log_softmax
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils import check_consistent_length
+from sklearn.utils import assert_all_finite, check_consistent_length
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .._labels import as_labels, column_labels, encode
-from .._logits import two_columns, warn_if_probabilities
+from .._logits import make_finite, two_columns, warn_if_probabilities
 from .._typing import Array, Data
 from .._validation import check_option, check_weights, count_effective_rows
 from ._matrix import Penalty, apply_linear, fit_linear, smoothed_log_proba
-from ._temperature import fit_temperature
+from ._temperature import best_temperature, fit_temperature
 
 MAX_MATRIX_CLASSES = 300
+_LOWEST = -1e20
 
 
 class BaseScaling(ABC, ClassifierMixin, BaseEstimator):
@@ -61,7 +62,15 @@ class BaseScaling(ABC, ClassifierMixin, BaseEstimator):
     def _check_logits(self, X: Data, reset: bool) -> Array:
         if len(X.shape if hasattr(X, "shape") else np.asarray(X).shape) == 1:
             X = np.asarray(X).reshape(-1, 1)
-        return validate_data(self, X, reset=reset, dtype=[np.float64, np.float32])
+        dtypes = [np.float64, np.float32]
+        X = validate_data(self, X, reset=reset, dtype=dtypes, ensure_all_finite=False)
+        with np.errstate(over="ignore", invalid="ignore"):
+            total = X.sum()
+        if not _LOWEST < total < np.inf:
+            # Nets rule a class out with -inf or the lowest float, which would overflow.
+            X = np.maximum(make_finite(X), _LOWEST)
+            assert_all_finite(X, input_name="X")
+        return X
 
     def predict_log_proba(self, X: Data) -> Array:
         """Return the logarithm of the calibrated probabilities.
@@ -248,9 +257,9 @@ def _temperature_despite_bias(logits: Array, y: Array, weights: Array) -> float:
 
     That would flatten the logits beyond what the penalised map can restore.
     """
-    temperature = fit_temperature(logits, y, weights, if_chance=1.0)
-    if temperature <= 1:
-        return temperature
     centred = logits - np.average(logits, axis=0, weights=weights)
-    unbiased = fit_temperature(centred, y, weights, if_chance=np.inf)
-    return min(temperature, max(2 * unbiased, 1.0))
+    limit = max(2 * best_temperature(centred, y, weights), 1.0)
+    temperature = min(best_temperature(logits, y, weights), limit)
+    if 0 < temperature < np.inf:
+        return temperature
+    return fit_temperature(logits, y, weights)  # it warns, and picks a safe one

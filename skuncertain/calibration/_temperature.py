@@ -21,15 +21,13 @@ _BLOCK_VALUES = 2**15  # a block and its temporaries fit in the cache
 Block = tuple[Array, Array]
 
 
-def fit_temperature(
-    logits: Array, y: Array, weights: Array, if_chance: float | None = None
-) -> float:
+def fit_temperature(logits: Array, y: Array, weights: Array) -> float:
     """Return the best T for logits of shape (n, K) and true columns y.
 
-    Where they do no better than chance, return `if_chance` or else warn.
+    Where no finite T is best, warn, and return one that is safe to use.
     """
-    blocks, observed, at_chance = _prepare(logits, y, weights)
-    if observed.sum() == 0 and at_chance > 0:
+    temperature = best_temperature(logits, y, weights)
+    if temperature == 0:
         warnings.warn(
             "Every calibration row is classified correctly, so the best temperature "
             "would be 0 and every probability 0 or 1. Keeping T = 1. Calibrate on more "
@@ -37,19 +35,27 @@ def fit_temperature(
             stacklevel=2,
         )
         return 1.0
-    total_weight = sum(float(w.sum()) for _, w in blocks)
-    if observed.sum() >= at_chance * (1 - 1e-6):
-        if if_chance is not None:
-            return if_chance
+    if temperature == math.inf:
         warnings.warn(
             "The net is no better than chance on the calibration rows, so no finite "
             "temperature is best. Using a large one, which makes the classes about "
             "equally probable. Check the training and the labels.",
             stacklevel=2,
         )
-        return max(1.0, 1000 * at_chance / total_weight)
+        distances = logits.max(axis=1) - logits.mean(axis=1, dtype=float)
+        return max(1.0, 1000 * float(np.average(distances, weights=weights)))
+    return temperature
 
-    log_b = math.log(total_weight / at_chance)
+
+def best_temperature(logits: Array, y: Array, weights: Array) -> float:
+    """Return the T of least log loss, which may be 0 or infinite."""
+    blocks, observed, at_chance = _prepare(logits, y, weights)
+    if observed.sum() >= at_chance * (1 - 1e-6):
+        return math.inf
+    if observed.sum() == 0:
+        return 0.0
+
+    log_b = math.log(weights.sum() / at_chance)
     # A sample of the blocks brings the start close, at a fraction of a sweep's cost.
     if len(blocks) >= 32 and observed[::16].sum() > 0:
         log_b = _solve(blocks[::16], observed[::16].sum(), log_b, 1e-2, max_steps=8)

@@ -85,13 +85,16 @@ class UncertaintyDisplay:
         return self
 
     def _histogram(self, rows: Array, style: dict[str, Any]) -> Any:
-        edges = np.histogram_bin_edges(self.uncertainty, 30)
+        low, high = self.uncertainty.min(), self.uncertainty.max()
+        edges = np.linspace(low, high if high - low > 1e-9 * abs(high) else low + 1, 31)
         counts = np.histogram(self.uncertainty[rows], edges)[0]
         return self.ax_.stairs(counts, edges, **{"fill": True, "alpha": 0.55} | style)
 
     def _scatter(self, rows: Array, style: dict[str, Any]) -> Any:
         # Many points would bloat a vector file.
-        defaults = {"s": 10, "alpha": 0.6, "lw": 0, "rasterized": len(rows) > 5000}
+        defaults = {"s": 6, "alpha": 0.6, "rasterized": len(rows) > 5000}
+        if "c" in style:
+            del style["color"]
         x, y = self.probability[rows], self.uncertainty[rows]
         return self.ax_.scatter(x, y, **defaults | style)
 

@@ -3,11 +3,12 @@
 import warnings
 from typing import Any, ClassVar, Self
 
+import numpy as np
 from sklearn.utils import check_random_state
 
 from .._base import BaseWrapper, is_trained
 from .._fitting import fit_clone
-from .._labels import encode
+from .._labels import encode, find_columns, preview
 from .._measures import Chunk, get_measure, resolve_measure
 from .._reader import collect, has_samples
 from .._splits import is_holdout, make_holdout
@@ -41,8 +42,9 @@ class SelectiveClassifier(BaseWrapper):
     measure : str, default="least_confidence"
         The uncertainty to decide by; see :meth:`predict_uncertainty`.
     cv : float, default=0.2
-        The share of rows held out for the threshold. A frozen estimator uses all rows,
-        which must be new to it. Folds are refused: a refit would void the promise.
+        The share of rows held out for the threshold: of each class for a budget, and
+        at random for a promise. A frozen estimator uses all rows, which must be new to
+        it. Folds are refused, since a refit would void the promise.
     output : {"auto", "logits", "proba", "log_proba"}, default="auto"
         What the module returns. "auto" decides from the net's criterion.
     random_state : int, RandomState instance or None, default=None
@@ -128,19 +130,23 @@ class SelectiveClassifier(BaseWrapper):
         X, y = self._check_data(X, y)
         params = self._route(y, fit_params, groups=groups)
         rng = check_random_state(self.random_state)
-        train, held = None, slice(None)
-        if not is_trained(estimator):
-            train, held = make_holdout(self.cv, y, groups, rng)  # type: ignore[assignment]
+        if is_trained(estimator):
+            train, X_held, y_held = None, X, y
+        else:
+            # A promise needs rows that are like new ones, unseen classes included.
+            stratify = self.max_error is None
+            train, held = make_holdout(self.cv, y, groups, rng, stratify)
+            X_held, y_held = take_rows(X, held), y[held]
         seed = draw_seed(rng)
         reader = fit_clone(
             estimator, X, y, rows=train, seed=seed, output=self.output, params=params
         )
 
         classes = self._classes_of(reader, y)
-        true = encode(y[held], classes)
+        true = _true_columns(y_held, classes)
         self.measure_ = resolve_measure(self.measure, has_samples(reader.model))
         predicted, uncertainty = collect(
-            reader.stream(X if train is None else take_rows(X, held), classes),
+            reader.stream(X_held, classes),
             len(true),
             lambda chunk: chunk.log_proba.argmax(axis=1),
             self._uncertainty,
@@ -207,3 +213,17 @@ class SelectiveClassifier(BaseWrapper):
 
     def _accepts(self, chunk: Chunk) -> Array:
         return self._uncertainty(chunk) <= self.threshold_
+
+
+def _true_columns(y: Array, classes: Array) -> Array:
+    """Give -1, which no prediction matches, to labels that a frozen model lacks."""
+    columns = find_columns(y, classes)
+    if columns.max() < 0:
+        return encode(y, classes)  # it explains the mismatch
+    if columns.min() < 0:
+        warnings.warn(
+            "y has labels that the model does not know, so their rows count as errors: "
+            f"{preview(np.unique(y[columns < 0]))}.",
+            stacklevel=3,
+        )
+    return columns

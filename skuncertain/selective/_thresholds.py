@@ -91,7 +91,8 @@ def _fall_back(pvalues: Array, starts: Array, level: float) -> Array:
     for start, stop in zip(starts, [*starts[1:], len(pvalues)], strict=True):
         held += level
         rejected[start:stop] = np.logical_and.accumulate(pvalues[start:stop] <= held)
-        held *= rejected[start:stop].all()
+        if (pvalues[start:stop] > held).any():
+            held = 0.0
     return rejected
 
 
@@ -104,7 +105,7 @@ def _advice(
     fewest: int,
 ) -> str:
     """Say how many rows it would take, by the Chernoff bound at the observed rates."""
-    floor = f"Even with no errors, that takes {fewest} rows below the threshold."
+    floor = f"Even with no errors, that can take {fewest} rows below the threshold."
     hopeful = errors < max_error * accepted
     if not hopeful.any():
         return f"{floor} Here every threshold errs too often: raise max_error."

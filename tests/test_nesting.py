@@ -1,0 +1,71 @@
+"""Wrappers with thresholds, searches and groups between them."""
+
+import numpy as np
+import pytest
+import sklearn
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.frozen import FrozenEstimator
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV, GroupKFold
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from skuncertain import (
+    DeepEnsembleClassifier,
+    MCDropoutClassifier,
+    SelectiveClassifier,
+    TemperatureCalibratedClassifier,
+    predict_frame,
+)
+from skuncertain.model_selection import cross_val_uncertainty
+
+from . import toys
+
+X, y = toys.blobs(n_classes=2)
+GROUPS = np.arange(240) // 6
+NET = toys.binary_net(max_epochs=2)
+
+
+def test_threshold_outside_decides_and_the_sampler_gives_the_uncertainty():
+    model = FixedThresholdClassifier(MCDropoutClassifier(NET), threshold=0.1).fit(X, y)
+    frame = predict_frame(model, X)
+    assert_array_equal(frame["prediction"], frame["probability_1"] >= 0.1)
+    assert_allclose(frame["uncertainty"], model.estimator_.predict_uncertainty(X))
+
+
+def test_threshold_inside_gives_a_warning():
+    inner = FixedThresholdClassifier(LogisticRegression(), threshold=0.1).fit(X, y)
+    with pytest.warns(UserWarning, match="threshold is not used"):
+        SelectiveClassifier(FrozenEstimator(inner)).fit(X, y)
+
+
+def test_threshold_around_review_is_refused():
+    model = FixedThresholdClassifier(SelectiveClassifier(NET), threshold=0.1).fit(X, y)
+    with pytest.raises(TypeError, match="outermost"):
+        predict_frame(model, X)
+
+
+def test_refitting_the_steps_before_a_frozen_net_gives_a_warning():
+    model = make_pipeline(StandardScaler(), toys.frozen(toys.Dense()))
+    with pytest.warns(UserWarning, match="Freeze the whole pipeline"):
+        MCDropoutClassifier(model).fit(X, y)
+
+
+def test_review_by_variance_around_a_search():
+    search = GridSearchCV(MCDropoutClassifier(NET), {"n_passes": [3]}, cv=2)
+    model = SelectiveClassifier(search, measure="variance").fit(X, y)
+    assert 0.6 < model.accept(X).mean() < 0.95
+
+
+@pytest.mark.parametrize("routing", [False, True])
+def test_groups_reach_splitters_at_any_depth(routing):
+    """Each `GroupKFold` raises if they do not."""
+    inner = TemperatureCalibratedClassifier(NET, cv=GroupKFold(2))
+    inner = make_pipeline(StandardScaler(), inner)
+    with sklearn.config_context(enable_metadata_routing=routing):
+        for middle in (
+            DeepEnsembleClassifier(inner, n_estimators=2),
+            GridSearchCV(LogisticRegression(), {}, cv=GroupKFold(2)),
+        ):
+            assert SelectiveClassifier(middle).fit(X, y, groups=GROUPS).score(X, y) > 0.7
+        assert cross_val_uncertainty(inner, X, y, groups=GROUPS, cv=2).shape == (240,)
