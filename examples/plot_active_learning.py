@@ -33,7 +33,9 @@ def by_margin(known):
 def with_skactiveml(strategy):
     query = strategy(sample_predictions_method_name="sample_proba", random_state=0)
     wrapped = SklearnClassifier(model, classes=range(10))
-    return lambda known: query.query(X, np.where(known, y, np.nan), wrapped, batch_size=20)
+    return lambda known: query.query(
+        X, np.where(known, y, np.nan), wrapped, batch_size=20
+    )
 
 
 _, ax = plt.subplots(layout="constrained")

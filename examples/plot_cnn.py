@@ -51,7 +51,9 @@ print(f"Accuracy: {model.score(X_test, y_test):.3f}")
 
 _, (left, right) = plt.subplots(1, 2, figsize=(10, 4), layout="constrained")
 UncertaintyDisplay.from_estimator(model, X_test, y_test, ax=left)
-display = UncertaintyDisplay.from_estimator(model, X_test, y_test, kind="scatter", ax=right)
+display = UncertaintyDisplay.from_estimator(
+    model, X_test, y_test, kind="scatter", ax=right
+)
 
 # %%
 # These are the most uncertain images, with their predictions.

@@ -323,7 +323,9 @@ def _takes(estimator: Estimator, parameter: str) -> bool:
     last = open_end(estimator)[2]
     if isinstance(last, FrozenEstimator):
         return False
-    if has_fit_parameter(last, parameter) or (is_search(last) and parameter == "groups"):
+    if has_fit_parameter(last, parameter) or (
+        is_search(last) and parameter == "groups"
+    ):
         return True
     return isinstance(last, BaseWrapper) and _takes(last._template(), parameter)
 

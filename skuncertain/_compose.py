@@ -12,7 +12,7 @@ _THRESHOLDED = FixedThresholdClassifier | TunedThresholdClassifierCV
 
 
 def _descend(model: Estimator) -> Iterator[Estimator]:
-    """Yield the model, and each estimator inside it that its probabilities come from."""
+    """Yield the model, and each one inside it that its probabilities come from."""
     while True:
         yield model
         if isinstance(model, FrozenEstimator):

@@ -121,9 +121,9 @@ def predict_all(model: Estimator, X: Data, measure: str) -> Predictions:
     final = _check_model(model)
     reducers = [lambda chunk: chunk.log_proba, get_measure(measure, has_samples(model))]
     if is_selective(final):
-        if has_threshold(model):
+        if has_threshold(model) and final.max_error is not None:
             raise TypeError(
-                "SelectiveClassifier must be outermost: what it accepts is the most "
+                "SelectiveClassifier must be outermost: its promise is about the most "
                 "probable class, not the decision of a threshold around it."
             )
         reducers.append(final._accepts)

@@ -37,7 +37,9 @@ def assert_same_distribution(samples, reference):
     samples, reference = (
         np.round(s[..., 0].astype(float), 4) for s in (samples, reference)
     )
-    assert stats.ks_2samp(samples, reference, method="asymp").pvalue.min() > 1e-3
+    columns = (np.reshape(a, (len(a), -1)).T for a in (samples, reference))
+    for ours, theirs in zip(*columns, strict=True):
+        assert stats.ks_2samp(ours, theirs, method="asymp").pvalue > 1e-3
     assert_allclose(samples.std(axis=0), reference.std(axis=0), rtol=0.2)
 
 

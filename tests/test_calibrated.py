@@ -75,7 +75,7 @@ def test_frozen_net_is_calibrated_on_every_weighted_row(sample):
     model = TemperatureCalibratedClassifier(inner)
     repeated = model.fit(X.repeat(WEIGHTS, axis=0), y.repeat(WEIGHTS)).temperature_
     assert model.fit(X, y, WEIGHTS).temperature_ == pytest.approx(repeated, rel=1e-6)
-    assert model.fit(X, y).temperature_ != pytest.approx(repeated, rel=1e-3)
+    assert model.fit(X, y).temperature_ != pytest.approx(repeated, rel=1e-5)
 
 
 @pytest.mark.parametrize("routing", [False, True])

@@ -67,11 +67,15 @@ def test_reference_lists_exactly_the_public_names():
 
 def test_readme_prints_what_it_shows():
     text = (ROOT / "README.md").read_text(encoding="utf-8")
-    code, shown = re.search(r"```python\n(.*?)```.*?```text\n(.*?)```", text, re.S).groups()
+    code, shown = re.search(
+        r"```python\n(.*?)```.*?```text\n(.*?)```", text, re.S
+    ).groups()
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         exec(code, {})
     # Training rounds differently on other processors, so figures may move a little.
     figure = r"\d+\.\d+"
     assert re.sub(figure, "", printed.getvalue()) == re.sub(figure, "", shown)
-    found, expected = (map(float, re.findall(figure, t)) for t in (printed.getvalue(), shown))
+    found, expected = (
+        map(float, re.findall(figure, t)) for t in (printed.getvalue(), shown)
+    )
     assert list(found) == pytest.approx(list(expected), rel=0.25, abs=0.01)

@@ -39,8 +39,9 @@ def test_threshold_inside_gives_a_warning():
         SelectiveClassifier(FrozenEstimator(inner)).fit(X, y)
 
 
-def test_threshold_around_review_is_refused():
-    model = FixedThresholdClassifier(SelectiveClassifier(NET), threshold=0.1).fit(X, y)
+def test_threshold_around_a_promise_is_refused():
+    model = FixedThresholdClassifier(SelectiveClassifier(NET, max_error=0.6), threshold=0.1)
+    model.fit(X, y)
     with pytest.raises(TypeError, match="outermost"):
         predict_frame(model, X)
 
@@ -67,5 +68,7 @@ def test_groups_reach_splitters_at_any_depth(routing):
             DeepEnsembleClassifier(inner, n_estimators=2),
             GridSearchCV(LogisticRegression(), {}, cv=GroupKFold(2)),
         ):
-            assert SelectiveClassifier(middle).fit(X, y, groups=GROUPS).score(X, y) > 0.7
+            assert (
+                SelectiveClassifier(middle).fit(X, y, groups=GROUPS).score(X, y) > 0.7
+            )
         assert cross_val_uncertainty(inner, X, y, groups=GROUPS, cv=2).shape == (240,)

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import sklearn.calibration
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.optimize import minimize_scalar
 from scipy.special import expit, log_softmax, softmax
@@ -160,6 +161,9 @@ def test_weights_equal_repeated_rows():
     assert weighted.temperature_ == pytest.approx(repeated.temperature_, rel=1e-9)
 
 
+@pytest.mark.skipif(
+    not hasattr(sklearn.calibration, "_TemperatureScaling"), reason="new in version 1.8"
+)
 def test_agrees_with_scikit_learn_at_a_mild_scale():
     X, y = toys.blobs()
     net = toys.FrozenEstimator(toys.net().fit(X, y))

@@ -17,7 +17,7 @@ from ._matrix import Penalty, apply_linear, fit_linear, smoothed_log_proba
 from ._temperature import best_temperature, fit_temperature
 
 MAX_MATRIX_CLASSES = 300
-_LOWEST = -1e20
+_LOWEST = -1e38
 
 
 class BaseScaling(ABC, ClassifierMixin, BaseEstimator):
@@ -68,7 +68,10 @@ class BaseScaling(ABC, ClassifierMixin, BaseEstimator):
             total = X.sum()
         if not _LOWEST < total < np.inf:
             # Nets rule a class out with -inf or the lowest float, which would overflow.
-            X = np.maximum(make_finite(X), _LOWEST)
+            X = np.where(X < _LOWEST, -np.inf, X)
+            if X.shape[1] > 1 and np.isfinite(top := X.max(axis=1, keepdims=True)).all():
+                X -= top
+            X = make_finite(X)
             assert_all_finite(X, input_name="X")
         return X
 
