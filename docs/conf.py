@@ -24,6 +24,6 @@ sphinx_gallery_conf = {
 
 html_theme = "pydata_sphinx_theme"
 html_title = "skuncertain"
-html_sidebars = {"**": [], "generated/*": ["sidebar-nav-bs"]}
+html_sidebars = {"*": []}  # each page of the guide stands alone
 html_show_sourcelink = False
 html_theme_options = {"header_links_before_dropdown": 6}

@@ -191,8 +191,8 @@ def test_promise_counts_classes_that_the_model_never_saw():
     rows = rows + 9 * np.eye(4)[labels]  # easy, but for the rows of one-off classes
     labels[::12] = 3 + np.arange(125)
     model = SelectiveClassifier(GaussianNB(), max_error=0.02, cv=0.5, random_state=0)
-    with pytest.warns(UserWarning, match="no row is accepted"):
-        model.fit(rows, labels)
+    with pytest.warns(UserWarning, match=r"no row is accepted|unique classes"):
+        assert not model.fit(rows, labels).accept(rows).any()
     known = FrozenEstimator(GaussianNB().fit(rows[labels < 3], labels[labels < 3]))
     with pytest.warns(UserWarning, match=r"count as errors|no row is accepted"):
         model.set_params(estimator=known).fit(rows, labels)

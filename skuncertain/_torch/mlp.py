@@ -289,6 +289,9 @@ class MLPNet(NeuralNetClassifier):
         check_scalar(size, "batch_size", Integral, min_val=1)
         return TableLoader(dataset, size, shuffle=training)
 
+    def __sklearn_is_fitted__(self) -> bool:
+        return self.initialized_
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True

@@ -233,8 +233,11 @@ class MatrixCalibratedClassifier(BaseCalibrated):
     ----------
     calibrator_ : MatrixScaling
         The fitted scaling.
-    estimator_, classes_, output_, n_features_in_, feature_names_in_ : any
-        See :class:`TemperatureCalibratedClassifier`.
+    estimator_ : estimator
+        The trained estimator.
+    classes_ : ndarray of shape (n_classes,)
+        The labels, sorted. Other attributes are as in
+        :class:`TemperatureCalibratedClassifier`.
 
     Examples
     --------

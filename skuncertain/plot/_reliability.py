@@ -46,10 +46,12 @@ class ReliabilityDisplay:
 
     Attributes
     ----------
-    line_, band_, counts_ : matplotlib Artist
-        The curve, its band and its stems.
-    ax_, counts_ax_ : matplotlib Axes
-        The axes, and the strip inside them that holds the stems.
+    line_ : matplotlib Line2D
+    band_ : matplotlib PolyCollection
+    counts_ : matplotlib LineCollection
+    ax_ : matplotlib Axes
+    counts_ax_ : matplotlib Axes
+        The strip inside `ax_` that holds the stems.
     figure_ : matplotlib Figure
 
     Examples

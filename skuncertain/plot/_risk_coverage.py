@@ -29,7 +29,8 @@ class RiskCoverageDisplay:
 
     Attributes
     ----------
-    line_, oracle_ : matplotlib Artist
+    line_ : matplotlib Line2D
+    oracle_ : matplotlib Line2D
     ax_ : matplotlib Axes
     figure_ : matplotlib Figure
 

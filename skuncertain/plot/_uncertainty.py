@@ -34,7 +34,8 @@ class UncertaintyDisplay:
 
     Attributes
     ----------
-    right_, wrong_ : matplotlib Artist
+    right_ : matplotlib Artist
+    wrong_ : matplotlib Artist
     ax_ : matplotlib Axes
     figure_ : matplotlib Figure
 

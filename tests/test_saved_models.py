@@ -1,0 +1,65 @@
+"""Models that an earlier release saved must load, and predict the same.
+
+`python -m tests.test_saved_models` adds a file for the current version. Files that
+exist are never written again.
+"""
+
+from importlib.metadata import version
+from pathlib import Path
+
+import joblib
+import pandas as pd
+import pytest
+from packaging.version import Version
+
+import skuncertain
+from skuncertain import (
+    DeepEnsembleClassifier,
+    MatrixCalibratedClassifier,
+    MCDropoutClassifier,
+    MLPNet,
+    SelectiveClassifier,
+    TemperatureCalibratedClassifier,
+    predict_frame,
+)
+
+from . import toys
+
+FOLDER = Path(__file__).with_name("saved")
+SAVED_WITH = {"scikit-learn": "1.9", "skorch": "1.4", "torch": "2.13"}
+
+
+@pytest.mark.skipif(
+    any(Version(version(name)) < Version(used) for name, used in SAVED_WITH.items()),
+    reason="an older dependency cannot load a newer one's objects",
+)
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+@pytest.mark.parametrize("release", ["0.1.0"])
+def test_saved_models_predict_the_same(release):
+    X, cases = joblib.load(FOLDER / f"{release}.joblib")
+    assert len(cases) == 3
+    for model, expected in cases:
+        found = predict_frame(model, X, measure="mutual_information")
+        pd.testing.assert_frame_equal(found, pd.DataFrame(expected), atol=1e-5)
+
+
+def save(path):
+    X, y = toys.blobs()
+    net = MLPNet(module__hidden=6, max_epochs=20, lr=0.05)
+    ensemble = DeepEnsembleClassifier(net, n_estimators=2)
+    sampler = MCDropoutClassifier(net)
+    cases = []
+    for model, labels in [
+        (SelectiveClassifier(TemperatureCalibratedClassifier(sampler)), y),
+        (MatrixCalibratedClassifier(ensemble), y),
+        (MatrixCalibratedClassifier(sampler), y > 0),
+    ]:
+        model.set_params(random_state=0).fit(X, labels)
+        frame = predict_frame(model, X[:20], measure="mutual_information")
+        cases.append((model, frame.to_dict("list")))
+    with path.open("xb") as file:
+        joblib.dump((X[:20], cases), file, compress=9)
+
+
+if __name__ == "__main__":
+    save(FOLDER / f"{skuncertain.__version__}.joblib")
