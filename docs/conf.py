@@ -26,4 +26,4 @@ html_theme = "pydata_sphinx_theme"
 html_title = "skuncertain"
 html_sidebars = {"*": []}  # each page of the guide stands alone
 html_show_sourcelink = False
-html_theme_options = {"header_links_before_dropdown": 6}
+html_theme_options = {"header_links_before_dropdown": 5}

@@ -40,7 +40,9 @@ def test_threshold_inside_gives_a_warning():
 
 
 def test_threshold_around_a_promise_is_refused():
-    model = FixedThresholdClassifier(SelectiveClassifier(NET, max_error=0.6), threshold=0.1)
+    model = FixedThresholdClassifier(
+        SelectiveClassifier(NET, max_error=0.6), threshold=0.1
+    )
     model.fit(X, y)
     with pytest.raises(TypeError, match="outermost"):
         predict_frame(model, X)

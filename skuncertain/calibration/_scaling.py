@@ -69,7 +69,10 @@ class BaseScaling(ABC, ClassifierMixin, BaseEstimator):
         if not _LOWEST < total < np.inf:
             # Nets rule a class out with -inf or the lowest float, which would overflow.
             X = np.where(X < _LOWEST, -np.inf, X)
-            if X.shape[1] > 1 and np.isfinite(top := X.max(axis=1, keepdims=True)).all():
+            if (
+                X.shape[1] > 1
+                and np.isfinite(top := X.max(axis=1, keepdims=True)).all()
+            ):
                 X -= top
             X = make_finite(X)
             assert_all_finite(X, input_name="X")

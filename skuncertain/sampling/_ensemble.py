@@ -60,7 +60,7 @@ class DeepEnsembleClassifier(BaseWrapper):
         Number of samples of each row, over all members.
     n_features_in_ : int
         Number of columns seen in fit, if X had columns.
-    feature_names_in_ : ndarray of shape (n_features_in_,)
+    feature_names_in_ : ndarray of shape (n_features,)
         Their names, if they were all strings.
 
     Examples

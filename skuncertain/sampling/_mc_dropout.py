@@ -60,7 +60,7 @@ class MCDropoutClassifier(BaseWrapper):
         The seed that the masks derive from.
     n_features_in_ : int
         Number of columns seen in fit, if X had columns.
-    feature_names_in_ : ndarray of shape (n_features_in_,)
+    feature_names_in_ : ndarray of shape (n_features,)
         Their names, if they were all strings.
 
     Examples

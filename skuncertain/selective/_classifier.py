@@ -65,7 +65,7 @@ class SelectiveClassifier(BaseWrapper):
         What the module returns, if the estimator is a net.
     n_features_in_ : int
         Number of columns seen in fit, if X had columns.
-    feature_names_in_ : ndarray of shape (n_features_in_,)
+    feature_names_in_ : ndarray of shape (n_features,)
         Their names, if they were all strings.
 
     Examples
