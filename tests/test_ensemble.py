@@ -83,9 +83,13 @@ def test_identical_members_are_an_error(estimator, message):
 
 
 def test_two_processes_give_the_same_model_and_a_progress_bar(capsys):
-    serial = ensemble(toys.net()).fit(X, y)
+    class Local(toys.Dense):
+        """Like a class in a notebook, workers cannot import it."""
+
+    serial = ensemble(toys.net(Local)).fit(X, y)
     assert not capsys.readouterr().err
-    parallel = ensemble(toys.net(), n_jobs=2, verbose=1).fit(X, y)
+    parallel = ensemble(toys.net(Local), n_jobs=2, verbose=1).fit(X, y)
+    assert type(parallel.estimators_[0].module_) is Local
     assert "3/3" in capsys.readouterr().err
     assert_allclose(parallel.sample_proba(X), serial.sample_proba(X), atol=1e-6)
 

@@ -18,6 +18,7 @@ from .._measures import CHUNK_VALUES, Chunk
 from .._reader import Reader, collect
 from .._torch.rows import count_rows, iter_blocks, spread_rows, take_rows
 from .._torch.seeding import draw_seed
+from .._torch.transport import Parcel
 from .._torch.weights import redraw_weights
 from .._typing import Array, Data, Estimator, RandomState
 
@@ -119,7 +120,7 @@ class DeepEnsembleClassifier(BaseWrapper):
             for _ in range(self.n_estimators)
         )
         bar = tqdm(fits, total=self.n_estimators, unit="fit", disable=not self.verbose)
-        readers = list(bar)
+        readers = [parcel.value for parcel in bar]
 
         classes = self._classes_of(readers[0], y)
         encode(y, classes)  # a frozen net must know every label
@@ -162,11 +163,11 @@ class DeepEnsembleClassifier(BaseWrapper):
 
 def _fit_member(
     estimator: Estimator, X: Data, y: Array, seed: int, output: str, params: Any
-) -> Reader:
+) -> Parcel:
     member = clone(estimator)
     member.set_params(**dict.fromkeys(random_state_keys(member)))
     redraw_weights(member, estimator, seed + 1)
-    return fit_clone(member, X, y, seed=seed, output=output, params=params)
+    return Parcel(fit_clone(member, X, y, seed=seed, output=output, params=params))
 
 
 def _read(reader: Reader, X: Data, classes: Array) -> tuple[Array, Array]:
