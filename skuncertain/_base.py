@@ -13,17 +13,17 @@ from sklearn.utils import Tags, get_tags
 from sklearn.utils.metadata_routing import (
     MetadataRouter,
     MethodMapping,
-    get_routing_for_object,
     process_routing,
 )
 from sklearn.utils.metaestimators import available_if
-from sklearn.utils.validation import check_is_fitted, has_fit_parameter, validate_data
+from sklearn.utils.validation import check_is_fitted, validate_data
 
-from ._compose import final_step, has_threshold, is_search, open_end, unwrap
+from ._compose import final_step, has_threshold, open_end, unwrap
 from ._labels import as_labels
 from ._logits import OUTPUTS
 from ._measures import Chunk, get_measure
 from ._reader import Reader, Streaming, collect, has_samples, is_selective
+from ._routing import pass_on, takes
 from ._torch.mlp import MLPNet
 from ._torch.nets import check_net, is_net, needs_encoding
 from ._torch.rows import check_rows, count_rows, dataset_targets, is_dataset
@@ -252,7 +252,7 @@ class BaseWrapper(Streaming, ClassifierMixin, MetaEstimatorMixin, BaseEstimator)
         if get_config()["enable_metadata_routing"]:
             params = dict(process_routing(self, "fit", **params, **own).estimator.fit)
         else:
-            if "groups" in params and _takes(estimator, "groups"):
+            if "groups" in params and takes(estimator, "groups"):
                 own["groups"] = params.pop("groups")
             params |= pass_on(estimator, **own)
 
@@ -307,27 +307,6 @@ def is_trained(estimator: Estimator) -> bool:
     if isinstance(estimator, BaseWrapper):
         return not estimator._learns and is_trained(estimator.estimator)
     return False
-
-
-def pass_on(estimator: Estimator, **metadata: Any) -> dict[str, Any]:
-    """Return the metadata that an estimator's `fit` uses, named as it takes them."""
-    if get_config()["enable_metadata_routing"]:
-        used = get_routing_for_object(estimator).consumes("fit", metadata)
-        return {name: metadata[name] for name in used}
-    prefix = open_end(estimator)[1]
-    return {prefix + k: v for k, v in metadata.items() if _takes(estimator, k)}
-
-
-def _takes(estimator: Estimator, parameter: str) -> bool:
-    """Tell whether the last step's `fit` uses a parameter, at any depth."""
-    last = open_end(estimator)[2]
-    if isinstance(last, FrozenEstimator):
-        return False
-    if has_fit_parameter(last, parameter) or (
-        is_search(last) and parameter == "groups"
-    ):
-        return True
-    return isinstance(last, BaseWrapper) and _takes(last._template(), parameter)
 
 
 def _is_table(X: Data) -> bool:

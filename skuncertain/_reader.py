@@ -27,6 +27,10 @@ class Streaming(ABC):
     def _stream(self, X: Data) -> Iterator[Chunk]:
         """Yield chunks that cover the rows of X in order."""
 
+    @abstractmethod
+    def _template(self) -> Estimator:
+        """Return the estimator that `fit` clones."""
+
 
 def has_samples(model: Estimator) -> bool:
     final = final_step(model)

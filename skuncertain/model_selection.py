@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from sklearn.utils.parallel import Parallel, delayed
 
-from ._base import pass_on
 from ._compose import final_step
 from ._fitting import fit_clone
 from ._labels import as_labels
 from ._measures import get_measure
 from ._reader import collect, has_samples
+from ._routing import pass_on
 from ._splits import Split, make_folds
 from ._torch.rows import check_rows, count_rows, take_rows
 from ._torch.seeding import draw_seed

@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[1]
 FEATURES = {"sampling", "calibration", "selective", "metrics"}
 LAYERS = [
     {"_torch"},
-    {"_base", "_predict", "_fitting", "_inspect", "_reader"},
+    {"_base", "_predict", "_fitting", "_inspect", "_reader", "_routing"},
     FEATURES,
     {"plot", "model_selection"},
     {"__init__"},
