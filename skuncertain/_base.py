@@ -19,7 +19,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ._compose import final_step, has_threshold, open_end, unwrap
-from ._labels import as_labels
+from ._labels import as_labels, check_label_count
 from ._logits import OUTPUTS
 from ._measures import Chunk, get_measure
 from ._reader import Reader, Streaming, collect, has_samples, is_selective
@@ -37,7 +37,7 @@ NESTING_ORDER = (
 
 
 class BaseWrapper(Streaming, ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
-    """A classifier around another. A subclass writes `fit` and `_stream`."""
+    """A classifier around another. A subclass writes `fit` and `_predict_chunks`."""
 
     estimator: Estimator
     output: str
@@ -217,11 +217,7 @@ class BaseWrapper(Streaming, ClassifierMixin, MetaEstimatorMixin, BaseEstimator)
         if y is None and not needs_y:
             return X, None
         y = as_labels(dataset_targets(X) if y is None and is_dataset(X) else y)
-        if len(y) != count_rows(X):
-            raise ValueError(
-                f"X has {count_rows(X)} rows and y has {len(y)} labels: found "
-                "inconsistent numbers of samples."
-            )
+        check_label_count(y, count_rows(X))
         if not is_trained(self._template()) and len(np.unique(y)) < 2:
             raise ValueError("y has only one class; a classifier needs two or more.")
         return X, y
@@ -236,7 +232,7 @@ class BaseWrapper(Streaming, ClassifierMixin, MetaEstimatorMixin, BaseEstimator)
         classes = np.unique(reader.labels)
         if y is None or is_trained(self._template()) or np.isin(y, classes).all():
             return classes
-        return np.union1d(classes, y)  # a split by group left a class out of training
+        return np.union1d(classes, y)  # the split left a class out of training
 
     def _route(self, y: Array, params: dict[str, Any], **own: Any) -> dict[str, Any]:
         """Return the parameters for the inner fit.

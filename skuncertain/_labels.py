@@ -43,6 +43,15 @@ def as_labels(y: Data, name: str = "y") -> Array:
     return labels
 
 
+def check_label_count(y: Array, n_rows: int) -> None:
+    """Raise unless y has one label for each of X's rows."""
+    if len(y) != n_rows:
+        raise ValueError(
+            f"X has {n_rows} rows and y has {len(y)} labels: found inconsistent "
+            "numbers of samples."
+        )
+
+
 def check_label_list(labels: Data, name: str = "labels") -> Array:
     """Return the labels that a user gave to the columns, in their order."""
     labels = as_labels(labels, name)

@@ -10,8 +10,8 @@ from sklearn.utils.parallel import Parallel, delayed
 
 from ._compose import final_step
 from ._fitting import fit_clone
-from ._labels import as_labels
-from ._measures import get_measure
+from ._labels import as_labels, check_label_count
+from ._measures import get_measure, resolve_measure
 from ._reader import collect, has_samples
 from ._routing import pass_on
 from ._splits import Split, make_folds
@@ -72,10 +72,9 @@ def cross_val_uncertainty(
     >>> bool(uncertainty[y == 0].mean() < uncertainty[y > 0].mean())
     True
     """
-    get_measure(measure, has_samples=True)  # refuse a misspelt name before any fit
+    resolve_measure(measure, has_samples=True)  # refuse a misspelt name before any fit
     X, y = check_rows(X), as_labels(y)
-    if count_rows(X) != len(y):
-        raise ValueError(f"X has {count_rows(X)} rows and y has {len(y)} labels.")
+    check_label_count(y, count_rows(X))
     folds = make_folds(cv, X, y, groups)
     tested = np.concatenate([test for _, test in folds])
     if not np.array_equal(np.sort(tested), np.arange(len(y))):

@@ -64,19 +64,7 @@ class BaseScaling(ABC, ClassifierMixin, BaseEstimator):
             X = np.asarray(X).reshape(-1, 1)
         dtypes = [np.float64, np.float32]
         X = validate_data(self, X, reset=reset, dtype=dtypes, ensure_all_finite=False)
-        with np.errstate(over="ignore", invalid="ignore"):
-            total = X.sum()
-        if not _LOWEST < total < np.inf:
-            # Nets rule a class out with -inf or the lowest float, which would overflow.
-            X = np.where(X < _LOWEST, -np.inf, X)
-            if (
-                X.shape[1] > 1
-                and np.isfinite(top := X.max(axis=1, keepdims=True)).all()
-            ):
-                X -= top
-            X = make_finite(X)
-            assert_all_finite(X, input_name="X")
-        return X
+        return _tame_masks(X)
 
     def predict_log_proba(self, X: Data) -> Array:
         """Return the logarithm of the calibrated probabilities.
@@ -256,6 +244,23 @@ class MatrixScaling(BaseScaling):
             )
         x = smoothed_log_proba(logits / self.temperature_, self.smoothing_)
         return apply_linear(x, self.coef_, self.intercept_)
+
+
+def _tame_masks(X: Array) -> Array:
+    """Return finite logits, in a copy if any is masked, or refuse NaN and +inf.
+
+    Nets rule a class out with -inf or the lowest float, which would overflow.
+    """
+    with np.errstate(over="ignore", invalid="ignore"):
+        if _LOWEST < X.sum() < np.inf:
+            return X
+    X = np.where(X < _LOWEST, -np.inf, X)
+    top = X.max(axis=1, keepdims=True)
+    if X.shape[1] > 1 and np.isfinite(top).all():
+        X -= top
+    X = make_finite(X)
+    assert_all_finite(X, input_name="X")
+    return X
 
 
 def _temperature_despite_bias(logits: Array, y: Array, weights: Array) -> float:
