@@ -178,6 +178,13 @@ def test_recovers_a_temperature_that_probabilities_would_lose():
     assert from_net(logits, y).temperature_ == pytest.approx(28.6, rel=0.03)
 
 
+def test_a_logit_too_large_for_float32_late_in_a_large_table():
+    logits, y = draw(110_000, 10, 2)
+    logits[-1, y[-1]] = 1e60  # a row that is certain and right adds no loss
+    expected = from_logits(logits[:-1], y[:-1]).temperature_
+    assert from_logits(logits, y).temperature_ == pytest.approx(expected, rel=1e-6)
+
+
 def test_labels_name_the_columns():
     logits, y = draw(100, 3, 2)
     names = np.array(["c", "a", "b"])

@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import DTypeLike
 from sklearn.utils import gen_batches
 
 from .._typing import Array
@@ -49,7 +50,13 @@ def fit_temperature(logits: Array, y: Array, weights: Array) -> float:
 
 def best_temperature(logits: Array, y: Array, weights: Array) -> float:
     """Return the T of least log loss, which may be 0 or infinite."""
-    blocks, observed, at_chance = _prepare(logits, y, weights)
+    # Distances need no more than float32 where many are averaged, if it can hold them.
+    dtype = np.float32 if logits.size >= 32 * _BLOCK_VALUES else logits.dtype
+    with np.errstate(over="ignore"):
+        blocks, observed, at_chance = _prepare(logits, y, weights, dtype)
+    if dtype != logits.dtype and not 1e-9 < at_chance / weights.sum() < 1e9:
+        blocks.clear()  # to hold one copy at a time
+        blocks, observed, at_chance = _prepare(logits, y, weights, logits.dtype)
     if observed.sum() >= at_chance * (1 - 1e-6):
         return math.inf
     if observed.sum() == 0:
@@ -64,16 +71,13 @@ def best_temperature(logits: Array, y: Array, weights: Array) -> float:
 
 
 def _prepare(
-    logits: Array, y: Array, weights: Array
+    logits: Array, y: Array, weights: Array, dtype: DTypeLike
 ) -> tuple[list[Block], Array, float]:
     """Return the blocks, each one's total true distance, and the total at b = 0."""
     n_rows, n_classes = logits.shape
     blocks, observed, at_chance = [], [], 0.0
     # NumPy reduces quickly only along a long contiguous axis.
     order = "C" if n_classes < 128 else "F"
-    # Distances need no more than float32 where many are averaged, if it can hold them.
-    is_large = logits.size >= 32 * _BLOCK_VALUES and 1e-9 < np.ptp(logits[:99]) < 1e9
-    dtype = np.float32 if is_large else logits.dtype
     for rows in gen_batches(n_rows, max(1, _BLOCK_VALUES // n_classes)):
         block, w = np.array(logits[rows].T, order=order), weights[rows]  # type: ignore[call-overload]
         top = block.max(axis=0)
