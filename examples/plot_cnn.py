@@ -47,7 +47,8 @@ model = MCDropoutClassifier(net, random_state=0).fit(X, y)
 print(f"Accuracy: {model.score(X_test, y_test):.3f}")
 
 # %%
-# The passes disagree most on the images that the net gets wrong.
+# On average, the passes disagree more on the images that the net gets wrong. They
+# disagree on some that it gets right, too.
 
 _, (left, right) = plt.subplots(1, 2, figsize=(10, 4), layout="constrained")
 UncertaintyDisplay.from_estimator(model, X_test, y_test, ax=left)

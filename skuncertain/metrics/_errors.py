@@ -23,8 +23,8 @@ def expected_calibration_error(
     """Return the mean gap between stated probability and observed frequency.
 
     Rows are binned by probability, and each row takes the gap of its bin. Chance alone
-    makes it about 0.06 on 200 rows, and predicting the class frequencies scores about
-    0, so read it beside the log loss.
+    can make it 0.07 on 200 rows, and predicting the class frequencies scores about 0,
+    so read it beside the log loss.
 
     Parameters
     ----------
