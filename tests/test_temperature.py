@@ -178,9 +178,14 @@ def test_recovers_a_temperature_that_probabilities_would_lose():
     assert from_net(logits, y).temperature_ == pytest.approx(28.6, rel=0.03)
 
 
-def test_a_logit_too_large_for_float32_late_in_a_large_table():
-    logits, y = draw(110_000, 10, 2)
-    logits[-1, y[-1]] = 1e60  # a row that is certain and right adds no loss
+@pytest.mark.parametrize("n_rows", [2000, 110_000])
+@pytest.mark.parametrize(
+    "huge", [np.float64(1e60), np.float32(1e37), np.float32(3e38)], ids=repr
+)
+def test_a_logit_that_overflows_float32_sums_in_the_last_row(n_rows, huge):
+    logits, y = draw(n_rows, 10, 2)
+    logits = logits.astype(huge.dtype)
+    logits[-1, y[-1]] = huge  # a row that is certain and right adds no loss
     expected = from_logits(logits[:-1], y[:-1]).temperature_
     assert from_logits(logits, y).temperature_ == pytest.approx(expected, rel=1e-6)
 

@@ -54,9 +54,9 @@ def best_temperature(logits: Array, y: Array, weights: Array) -> float:
     dtype = np.float32 if logits.size >= 32 * _BLOCK_VALUES else logits.dtype
     with np.errstate(over="ignore"):
         blocks, observed, at_chance = _prepare(logits, y, weights, dtype)
-    if dtype != logits.dtype and not 1e-9 < at_chance / weights.sum() < 1e9:
+    if dtype == np.float32 and not 1e-9 < at_chance / weights.sum() < 1e9:
         blocks.clear()  # to hold one copy at a time
-        blocks, observed, at_chance = _prepare(logits, y, weights, logits.dtype)
+        blocks, observed, at_chance = _prepare(logits, y, weights, np.float64)
     if observed.sum() >= at_chance * (1 - 1e-6):
         return math.inf
     if observed.sum() == 0:
@@ -78,8 +78,9 @@ def _prepare(
     blocks, observed, at_chance = [], [], 0.0
     # NumPy reduces quickly only along a long contiguous axis.
     order = "C" if n_classes < 128 else "F"
+    wide = np.result_type(logits, dtype)
     for rows in gen_batches(n_rows, max(1, _BLOCK_VALUES // n_classes)):
-        block, w = np.array(logits[rows].T, order=order), weights[rows]  # type: ignore[call-overload]
+        block, w = np.array(logits[rows].T, wide, order=order), weights[rows]  # type: ignore[call-overload]
         top = block.max(axis=0)
         true = logits[rows].ravel().take(y[rows] + np.arange(0, block.size, n_classes))
         block -= top
