@@ -71,11 +71,12 @@ def test_cross_fitting_pools_out_of_fold_logits_and_refits():
 @pytest.mark.parametrize("sample", [False, True])
 def test_frozen_net_is_calibrated_on_every_weighted_row(sample):
     inner = FrozenEstimator(toys.net().fit(X, y))
+    weights = WEIGHTS + 2 * (inner.predict(X) != y)  # random ones may barely move T
     inner = MCDropoutClassifier(inner, random_state=0) if sample else inner
     model = TemperatureCalibratedClassifier(inner)
-    repeated = model.fit(X.repeat(WEIGHTS, axis=0), y.repeat(WEIGHTS)).temperature_
-    assert model.fit(X, y, WEIGHTS).temperature_ == pytest.approx(repeated, rel=1e-6)
-    assert model.fit(X, y).temperature_ != pytest.approx(repeated, rel=1e-5)
+    repeated = model.fit(X.repeat(weights, axis=0), y.repeat(weights)).temperature_
+    assert model.fit(X, y, weights).temperature_ == pytest.approx(repeated, rel=1e-6)
+    assert model.fit(X, y).temperature_ != pytest.approx(repeated, rel=1e-3)
 
 
 @pytest.mark.parametrize("routing", [False, True])

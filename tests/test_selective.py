@@ -186,12 +186,13 @@ def test_what_the_promise_does_not_cover_gives_a_warning():
         model.fit(X[:, :3], y, sample_weight=np.ones(600))
 
 
+@pytest.mark.filterwarnings("ignore:The number of unique classes")
 def test_promise_counts_classes_that_the_model_never_saw():
     rows, labels = toys.blobs(1500)
     rows = rows + 9 * np.eye(4)[labels]  # easy, but for the rows of one-off classes
     labels[::12] = 3 + np.arange(125)
     model = SelectiveClassifier(GaussianNB(), max_error=0.02, cv=0.5, random_state=0)
-    with pytest.warns(UserWarning, match=r"no row is accepted|unique classes"):
+    with pytest.warns(UserWarning, match="no row is accepted"):
         assert not model.fit(rows, labels).accept(rows).any()
     known = FrozenEstimator(GaussianNB().fit(rows[labels < 3], labels[labels < 3]))
     with pytest.warns(UserWarning, match=r"count as errors|no row is accepted"):
