@@ -24,6 +24,7 @@ from .replay import CannotReplay, Tape
 
 _BATCH_VALUES = 2**22  # a small module gets larger batches, up to this many numbers
 _ROWS_WORTH_PRUNING = 256
+_CACHE_LINE = 16  # in float32 values; products run faster on rows in whole lines
 
 
 class Passes:
@@ -86,7 +87,8 @@ class Passes:
         self._sketches = is_all_dense and not self._has_hooks  # a hook would see zeros
         size = batches.size
         if batches.is_sliced:
-            size = max(size, _BATCH_VALUES // tape.n_values)
+            room = _BATCH_VALUES // tape.n_values
+            size = max(size, room - room % _CACHE_LINE)
         return shapes, min(size, CHUNK_VALUES // (self._n_passes * output.shape[1]))
 
     def _run_alone(self, batches: Batches, row: int) -> Tensor:
