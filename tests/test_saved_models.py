@@ -10,6 +10,7 @@ from pathlib import Path
 import joblib
 import pandas as pd
 import pytest
+from numpy.testing import assert_allclose
 from packaging.version import Version
 
 import skuncertain
@@ -28,12 +29,15 @@ from . import toys
 FOLDER = Path(__file__).with_name("saved")
 SAVED_WITH = {"scikit-learn": "1.9", "skorch": "1.4", "torch": "2.13"}
 
+pytestmark = [
+    pytest.mark.skipif(
+        any(Version(version(name)) < Version(v) for name, v in SAVED_WITH.items()),
+        reason="an older dependency cannot load a newer one's objects",
+    ),
+    pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning"),
+]
 
-@pytest.mark.skipif(
-    any(Version(version(name)) < Version(used) for name, used in SAVED_WITH.items()),
-    reason="an older dependency cannot load a newer one's objects",
-)
-@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+
 @pytest.mark.parametrize("release", ["0.1.0"])
 def test_saved_models_predict_the_same(release):
     X, cases = joblib.load(FOLDER / f"{release}.joblib")
@@ -41,6 +45,21 @@ def test_saved_models_predict_the_same(release):
     for model, expected in cases:
         found = predict_frame(model, X, measure="mutual_information")
         pd.testing.assert_frame_equal(found, pd.DataFrame(expected), atol=1e-5)
+
+
+def test_other_kinds_of_dropout_and_fitted_searches():
+    X, cases, test_result = joblib.load(FOLDER / "0.1.0-more.joblib")
+    assert (len(cases), test_result._fields) == (12, ("statistic", "pvalue"))
+    for case in cases.values():
+        model, frame = case["model"], pd.DataFrame(case["frame"])
+        pd.testing.assert_frame_equal(predict_frame(model, X), frame, atol=1e-5)
+        if "samples" in case:
+            assert_allclose(model.sample_proba(X), case["samples"], atol=1e-5)
+        for name, score in case.get("scores", {}).items():
+            scorer = model.scorer_ if name == "score" else model.scorer_[name]
+            assert scorer(model, X, case["y"]) == pytest.approx(score, abs=1e-5)
+    search = cases["search by the refit rule"]["model"]
+    assert search.refit(search.cv_results_) == search.best_index_
 
 
 def save(path):
