@@ -1,7 +1,8 @@
 """Calibrated probabilities and per-row uncertainty for skorch classifiers."""
 
+from typing import TYPE_CHECKING
+
 from ._predict import predict_frame, predict_uncertainty
-from ._torch.mlp import MLPNet
 from .calibration._wrappers import (
     MatrixCalibratedClassifier,
     TemperatureCalibratedClassifier,
@@ -9,6 +10,9 @@ from .calibration._wrappers import (
 from .sampling._ensemble import DeepEnsembleClassifier
 from .sampling._mc_dropout import MCDropoutClassifier
 from .selective._classifier import SelectiveClassifier
+
+if TYPE_CHECKING:
+    from ._torch.mlp import MLPNet
 
 __version__ = "0.1.0"
 
@@ -22,3 +26,17 @@ __all__ = [
     "predict_frame",
     "predict_uncertainty",
 ]
+
+
+def __getattr__(name: str) -> type:
+    """Import torch only for those who ask for a net."""
+    if name != "MLPNet":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from ._torch.mlp import MLPNet
+
+    globals()[name] = MLPNet
+    return MLPNet
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

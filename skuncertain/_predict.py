@@ -1,26 +1,27 @@
 """Uncertainty from a model that does not forward `predict_uncertainty`."""
 
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from ._compose import final_step, has_threshold
-from ._inspect import make_reader
-from ._labels import encode
-from ._measures import Chunk, get_measure, resolve_measure
-from ._reader import Streaming, collect, has_samples, is_selective
-from ._torch.nets import is_net, needs_encoding
-from ._torch.rows import check_rows, count_rows
-from ._typing import Array, Data, Estimator
-from ._validation import import_optional
+from ._arrays.blocks import score_named
+from ._arrays.labels import encode
+from ._arrays.measures import reducer_of
+from ._arrays.rows import check_rows
+from ._arrays.validation import import_optional
+from ._base import BaseWrapper
+from ._model.description import Description, describe
+from ._model.inspection import quick_reader
+from ._typing import Array, Data, Estimator, Measure
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-def predict_uncertainty(model: Estimator, X: Data, *, measure: str = "auto") -> Array:
+def predict_uncertainty(
+    model: Estimator, X: Data, *, measure: Measure = "auto"
+) -> Array:
     """Return one uncertainty a row, reaching through pipelines and searches.
 
     Parameters
@@ -30,13 +31,13 @@ def predict_uncertainty(model: Estimator, X: Data, *, measure: str = "auto") -> 
         fitted search or a `FrozenEstimator`.
     X : array-like, sparse matrix, frame, dict or Dataset
         Rows in any form that the model takes.
-    measure : str, default="auto"
+    measure : str or callable, default="auto"
         See :meth:`MCDropoutClassifier.predict_uncertainty`.
 
     Returns
     -------
     uncertainty : ndarray of shape (n_samples,)
-        Never negative; higher means less sure.
+        Higher means less sure. A named measure is never negative.
 
     Examples
     --------
@@ -49,14 +50,15 @@ def predict_uncertainty(model: Estimator, X: Data, *, measure: str = "auto") -> 
     >>> predict_uncertainty(model, X).shape
     (150,)
     """
-    _check_model(model)
-    reducer = get_measure(measure, has_samples(model))
+    description = _describe_fitted(model)
+    reducer = reducer_of(description.resolve(measure))
     X = check_rows(X)
-    return collect(_stream(model, X)[1], count_rows(X), reducer)[0]
+    reader = quick_reader(description, X)
+    return reader.collect(X, reader.labels, reducer)[0]
 
 
 def predict_frame(
-    model: Estimator, X: Data, *, measure: str = "auto"
+    model: Estimator, X: Data, *, measure: Measure = "auto"
 ) -> "pd.DataFrame":
     """Return predictions, probabilities and uncertainty, from one round of passes.
 
@@ -67,7 +69,7 @@ def predict_frame(
         fitted search or a `FrozenEstimator`.
     X : array-like, sparse matrix, frame, dict or Dataset
         Rows in any form that the model takes.
-    measure : str, default="auto"
+    measure : str or callable, default="auto"
         See :meth:`MCDropoutClassifier.predict_uncertainty`.
 
     Returns
@@ -100,9 +102,8 @@ def predict_frame(
         ],
         **dict(zip(names, result.proba.T, strict=True)),
         "uncertainty": result.uncertainty,
+        **result.scores,
     }
-    if result.accepted is not None:
-        columns["accepted"] = result.accepted
     return pandas.DataFrame(columns, index=index)
 
 
@@ -113,67 +114,76 @@ class Predictions(NamedTuple):
     labels: Array
     proba: Array
     uncertainty: Array
-    accepted: Array | None = None
+    scores: dict[str, Array]  # what its wrappers add
 
 
-def predict_all(model: Estimator, X: Data, measure: str) -> Predictions:
+def predict_all(model: Estimator, X: Data, measure: Measure) -> Predictions:
     """Predict everything from one round of passes."""
-    final = _check_model(model)
-    reducers = [lambda chunk: chunk.log_proba, get_measure(measure, has_samples(model))]
-    if is_selective(final):
-        if has_threshold(model) and final.max_error is not None:
-            raise TypeError(
-                "SelectiveClassifier must be outermost: its promise is about the most "
-                "probable class, not the decision of a threshold around it."
-            )
-        reducers.append(final._accepts)
+    description = _describe_fitted(model)
+    final, names = description.final, description.columns
+    reducers = reducer_of(description.resolve(measure)), *map(score_named, names)
+    has_promise = description.is_selective and final.max_error is not None
+    if has_promise and description.has_threshold:
+        raise TypeError(
+            "SelectiveClassifier must be outermost: its promise is about the most "
+            "probable class, not the decision of a threshold around it."
+        )
     X = check_rows(X)
-    classes, chunks = _stream(model, X)
-    log_proba, *others = collect(chunks, count_rows(X), *reducers)
-    if (isinstance(final, Streaming) or is_net(final)) and not has_threshold(model):
+    reader = quick_reader(description, X)
+    log_proba, uncertainty, *scores = reader.collect(
+        X, reader.labels, lambda block: block.log_proba, *reducers
+    )
+    classes = np.arange(log_proba.shape[1]) if reader.labels is None else reader.labels
+    if _has_own_rule(description):
+        labels = description.model.predict(X)
+    else:
         labels = classes[log_proba.argmax(axis=1)]
-    else:  # it may have a decision rule of its own
-        labels = model.predict(X)
-    return Predictions(classes, labels, np.exp(log_proba), *others)
+    named = dict(zip(names, scores, strict=True))
+    return Predictions(classes, labels, np.exp(log_proba), uncertainty, named)
 
 
-def _predict_nothing(model: Estimator, measure: str) -> Predictions:
-    final = _check_model(model)
-    resolve_measure(measure, has_samples(model))
-    if needs_encoding(final):
+def _has_own_rule(model: Description) -> bool:
+    """Tell whether the model's label may be another than the most probable."""
+    if model.has_threshold:
+        return True
+    if model.is_wrapper:
+        return type(model.final).predict is not BaseWrapper.predict
+    return not (model.is_net or model.has_samples)  # a sampler would draw again
+
+
+def _predict_nothing(model: Estimator, measure: Measure) -> Predictions:
+    description = _describe_fitted(model)
+    description.resolve(measure)
+    if description.is_plain_net:
         raise ValueError(
             "X has no rows, and a bare net's classes are known only from its output. "
             "Wrap the net in one of skuncertain's estimators."
         )
-    classes = np.asarray(final.classes_)
-    accepted = np.empty(0, bool) if is_selective(final) else None
+    classes = np.asarray(description.final.classes_)
+    scores: dict[str, Array] = {
+        name: np.empty(0, kind) for name, kind in description.columns.items()
+    }
     proba = np.empty((0, len(classes)))
-    return Predictions(classes, classes[:0], proba, np.empty(0), accepted)
+    return Predictions(classes, classes[:0], proba, np.empty(0), scores)
 
 
-def review_measure(model: Estimator, measure: str = "auto") -> str:
+def review_measure(model: Estimator, measure: Measure = "auto") -> Measure:
     """Resolve a measure, reading "auto" as the one that the model reviews by."""
-    final = _check_model(model)
-    if measure == "auto" and is_selective(final):
-        return final.measure_
-    return resolve_measure(measure, has_samples(model))
+    description = _describe_fitted(model)
+    is_default = measure == "auto" and description.is_selective
+    return "review" if is_default else description.resolve(measure)
 
 
-def _check_model(model: Estimator) -> Estimator:
-    """Return the final step of a fitted, probabilistic model."""
-    final = final_step(model)
+def _describe_fitted(model: Estimator) -> Description:
+    description = describe(model)
+    final = description.final
     check_is_fitted(final)
     if not (
-        hasattr(final, "predict_proba")
-        and (is_net(final) or hasattr(final, "classes_"))
+        (hasattr(final, "predict_proba") or description.has_samples)
+        and (description.is_net or hasattr(final, "classes_"))
     ):
         raise TypeError(
             "model must be a classifier with predict_proba, or a pipeline or a search "
             f"with refit that ends in one; got {type(final).__name__}."
         )
-    return final
-
-
-def _stream(model: Estimator, X: Data) -> tuple[Array, Iterator[Chunk]]:
-    reader = make_reader(model, X)
-    return reader.labels, reader.stream(X, reader.labels)
+    return description

@@ -1,14 +1,63 @@
-"""Names for the types that recur in signatures."""
+"""The types that recur in signatures. scikit-learn and skorch publish none."""
 
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
 RandomState: TypeAlias = int | np.random.RandomState | None
-
-# Rows in any container: an array, a list, a frame, a dict of arrays, a Dataset.
+# A name, or a function of the probabilities and the samples.
+Measure: TypeAlias = str | Callable[[Array, Array | None], Any]
+# Rows in whatever container the user's estimator takes, so no type can list them.
 Data: TypeAlias = Any
-# scikit-learn and skorch publish no types.
-Estimator: TypeAlias = Any
+
+
+class Estimator(Protocol):
+    def fit(self, *args: Any, **params: Any) -> Any: ...
+    def get_params(self, deep: bool = True) -> dict[str, Any]: ...
+    def set_params(self, **params: Any) -> Any: ...
+
+
+class Transformer(Estimator, Protocol):
+    def transform(self, X: Data) -> Data: ...
+
+
+class Classifier(Estimator, Protocol):
+    @property
+    def classes_(self) -> Array: ...
+    def predict(self, X: Data) -> Array: ...
+    def predict_proba(self, X: Data) -> Array: ...
+
+
+class Sampler(Classifier, Protocol):
+    def sample_proba(self, X: Data) -> Array:
+        """Return probabilities of shape (n_passes, n_rows, n_classes)."""
+
+
+class Net(Classifier, Protocol):
+    """What we use of a skorch classifier."""
+
+    module: Any
+    module_: Any
+    criterion: Any
+    optimizer_: Any
+    callbacks: Any
+    callbacks_: list[tuple[str, Any]]
+    history: Any
+    dataset: Any
+    iterator_valid: Any
+    train_split: Any
+    predict_nonlinearity: Any
+    batch_size: int
+
+    def initialize(self) -> Any: ...
+    def initialize_callbacks(self) -> Any: ...
+    def check_is_fitted(self) -> None: ...
+    def get_params_for(self, prefix: str) -> dict[str, Any]: ...
+    def get_dataset(self, X: Data, y: Data = None) -> Any: ...
+    def get_iterator(self, dataset: Any, training: bool = False) -> Iterable[Any]: ...
+    def evaluation_step(self, batch: Any, training: bool = False) -> Any: ...
+    def forward_iter(self, X: Data) -> Iterable[Any]: ...
+    def score(self, X: Data, y: Data) -> float: ...

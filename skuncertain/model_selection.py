@@ -8,16 +8,15 @@ from typing import Any
 import numpy as np
 from sklearn.utils.parallel import Parallel, delayed
 
-from ._compose import final_step
-from ._fitting import fit_clone
-from ._labels import as_labels, check_label_count
-from ._measures import get_measure, resolve_measure
-from ._reader import collect, has_samples
-from ._routing import pass_on
-from ._splits import Split, make_folds
-from ._torch.rows import check_rows, count_rows, take_rows
-from ._torch.seeding import draw_seed
-from ._typing import Array, Data, Estimator
+from ._arrays.labels import as_labels, check_label_count
+from ._arrays.measures import reducer_of, resolve_measure
+from ._arrays.rows import check_rows, count_rows, take_rows
+from ._arrays.splits import Split, make_folds
+from ._model.description import describe
+from ._model.fitting import Training
+from ._model.routing import pass_on
+from ._seeding import draw_seed
+from ._typing import Array, Data, Estimator, Measure
 from .metrics._scorers import neg_ece_scorer, neg_log_loss_scorer
 
 __all__ = ["cross_val_uncertainty", "refit_best_calibrated"]
@@ -28,7 +27,7 @@ def cross_val_uncertainty(
     X: Data,
     y: Data,
     *,
-    measure: str = "auto",
+    measure: Measure = "auto",
     cv: Any = None,
     groups: Data = None,
     n_jobs: int | None = None,
@@ -44,7 +43,7 @@ def cross_val_uncertainty(
         Rows in any form that the estimator takes.
     y : array-like of shape (n_samples,)
         Labels.
-    measure : str, default="auto"
+    measure : str or callable, default="auto"
         See :meth:`skuncertain.MCDropoutClassifier.predict_uncertainty`.
     cv : int, splitter or iterable of splits, default=None
         Must put each row in exactly one test set. `None` means 5 stratified folds.
@@ -72,45 +71,45 @@ def cross_val_uncertainty(
     >>> bool(uncertainty[y == 0].mean() < uncertainty[y > 0].mean())
     True
     """
-    resolve_measure(measure, has_samples=True)  # refuse a misspelt name before any fit
+    template = describe(estimator)
+    # Refuse a misspelt name before any fit. A search may yet choose a sampler.
+    resolve_measure(measure, True, template.measures)
     X, y = check_rows(X), as_labels(y)
     check_label_count(y, count_rows(X))
     folds = make_folds(cv, X, y, groups)
     tested = np.concatenate([test for _, test in folds])
     if not np.array_equal(np.sort(tested), np.arange(len(y))):
         raise ValueError("cv must put each row in exactly one test set, as KFold does.")
-    seed = draw_seed(getattr(final_step(estimator), "random_state", None))
+    seed = draw_seed(getattr(template.final, "random_state", None))
     params = dict(params or {})
     if groups is not None:
-        params |= pass_on(estimator, groups=groups)
+        params |= pass_on(template, groups=groups)
+    training = Training(template, X, y, params)
     parts = Parallel(n_jobs=n_jobs)(
-        delayed(_fold_uncertainty)(estimator, X, y, fold, measure, seed, params)
-        for fold in folds
+        delayed(_fold_uncertainty)(training, fold, measure, seed) for fold in folds
     )
     return np.concatenate(parts)[np.argsort(tested)]
 
 
 def _fold_uncertainty(
-    estimator: Estimator,
-    X: Data,
-    y: Array,
-    fold: Split,
-    measure: str,
-    seed: int,
-    params: dict[str, Any],
+    training: Training, fold: Split, measure: Measure, seed: int
 ) -> Array:
     train, test = fold
-    reader = fit_clone(
-        estimator, X, y, rows=train, seed=seed, output="auto", params=params
-    )
-    chunks = reader.stream(take_rows(X, test), reader.labels)
-    reducer = get_measure(measure, has_samples(reader.model))
-    return collect(chunks, len(test), reducer)[0]
+    reader = training.fit_fold(seed, train)
+    reducer = reducer_of(reader.description.resolve(measure))
+    return reader.collect(take_rows(training.X, test), reader.labels, reducer)[0]
 
 
 @dataclass(eq=False)
 class _BestCalibrated:
     scoring: dict[str, Any]
+
+    # A search's `score` looks up `scorer_[refit]`, so the rule is equal to a key.
+    def __eq__(self, other: object) -> bool:
+        return other is self or (isinstance(other, str) and other == "neg_log_loss")
+
+    def __hash__(self) -> int:
+        return hash("neg_log_loss")
 
     def __call__(self, cv_results: dict[str, Any]) -> int:
         if not all(f"mean_test_{name}" in cv_results for name in self.scoring):
@@ -150,7 +149,8 @@ def refit_best_calibrated(scorer: Any = neg_ece_scorer) -> _BestCalibrated:
     -------
     rule : callable
         Pass it as `refit`, and its attribute `scoring` as `scoring`. That is a dict
-        with the keys "neg_log_loss" and "neg_ece", to which you may add others.
+        with the keys "neg_log_loss" and "neg_ece", to which you may add others. The
+        fitted search's `score` is the first of them.
 
     Examples
     --------

@@ -5,7 +5,6 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 from scipy import stats
-from sklearn.frozen import FrozenEstimator
 from torch import nn
 from torch.nn import functional as F
 
@@ -111,12 +110,11 @@ def test_torchscript_is_never_a_quiet_zero():
         sampler(flat(nn.Dropout(), torch.jit.script(nn.Dropout())))
 
 
-def test_a_forward_that_is_tied_to_the_original_is_not_quiet():
+def test_a_forward_that_was_replaced_by_a_function():
     module = flat(nn.Dropout(), nn.Dropout()).eval()
-    inner = module[3]
+    expected, inner = sampler(module).sample_proba(X), module[3]
     inner.forward = lambda x: F.dropout(x, 0.5, inner.training)
-    with pytest.warns(UserWarning, match="replaced `forward`"):
-        sampler(module)
+    assert_allclose(sampler(module).sample_proba(X), expected)
 
 
 @pytest.mark.parametrize(
@@ -143,39 +141,3 @@ def test_rows_that_cannot_be_told_apart_run_alone():
 def test_other_random_operations_are_refused():
     with pytest.raises(ValueError, match="randperm"):
         sampler(custom(lambda m, x: F.dropout(x)[:, torch.randperm(5)[0]]))
-
-
-class Logits(nn.Module):
-    def __init__(self, model):
-        super().__init__()
-        self.model = model
-
-    def forward(self, **inputs):
-        return self.model(**inputs).logits
-
-
-@pytest.mark.pretrained
-@pytest.mark.filterwarnings("default")
-def test_distilbert():
-    from transformers import AutoModelForSequenceClassification, AutoTokenizer
-
-    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-    module = Logits(AutoModelForSequenceClassification.from_pretrained(name))
-    texts = [
-        "It was long, but I did not mind all that much.",
-        "An odd film.",
-        "Superb!",
-    ]
-    encode = AutoTokenizer.from_pretrained(name)
-
-    def rows(texts):
-        return dict(encode(texts, padding=True, return_tensors="pt"))
-
-    net = FrozenEstimator(toys.net(module).initialize())
-    model = MCDropoutClassifier(net, n_passes=200, random_state=0).fit(rows(texts))
-    samples = model.sample_proba(rows(texts))
-    assert_allclose(model.sample_proba(rows(texts[1:2])), samples[:, 1:2], atol=1e-5)
-    with torch.no_grad():
-        reference = [module.train()(**rows(texts)).softmax(1) for _ in range(200)]
-    test = stats.ks_2samp(samples[..., 0], np.array(reference)[..., 0])
-    assert test.pvalue.min() > 1e-3

@@ -25,7 +25,7 @@ from skuncertain import (
     TemperatureCalibratedClassifier,
     predict_uncertainty,
 )
-from skuncertain._splits import stratified_holdout
+from skuncertain._arrays.splits import stratified_holdout
 from skuncertain.calibration import TemperatureScaling
 from skuncertain.metrics import neg_ece_scorer
 

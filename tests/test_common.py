@@ -12,7 +12,7 @@ from .toys import WRAPPERS
 
 META_ESTIMATORS = [
     item
-    for item in map(vars(skuncertain).get, skuncertain.__all__)
+    for item in (getattr(skuncertain, name) for name in skuncertain.__all__)
     if isinstance(item, type) and issubclass(item, MetaEstimatorMixin)
 ]
 

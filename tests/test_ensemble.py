@@ -40,7 +40,7 @@ def test_it_pools_the_passes_of_mc_dropout_in_blocks(monkeypatch):
     model = ensemble(MCDropoutClassifier(toys.net(), n_passes=4, random_state=0)).fit(
         X, y
     )
-    monkeypatch.setattr(_ensemble, "CHUNK_VALUES", 900)  # blocks of 100 rows
+    monkeypatch.setattr(_ensemble, "BLOCK_VALUES", 900)  # blocks of 100 rows
     passes = np.concatenate([member.sample_proba(X) for member in model.estimators_])
     assert passes.shape == (12, 240, 3)
     assert_allclose(model.sample_proba(X), passes, atol=1e-6)

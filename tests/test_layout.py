@@ -13,8 +13,10 @@ import pytest
 ROOT = Path(__file__).parents[1]
 FEATURES = {"sampling", "calibration", "selective", "metrics"}
 LAYERS = [
-    {"_torch"},
-    {"_base", "_predict", "_fitting", "_inspect", "_reader", "_routing"},
+    {"_arrays"},
+    {"_seeding", "_torch"},
+    {"_model"},
+    {"_base", "_predict"},
     FEATURES,
     {"plot", "model_selection"},
     {"__init__"},
@@ -28,7 +30,7 @@ def imports_of(path):
             yield from (tuple(alias.name.split(".")) for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             base = package[: len(package) + 1 - node.level] if node.level else ()
-            yield (*base, *node.module.split("."))
+            yield (*base, *(node.module or "").split("."))
 
 
 IMPORTS = {

@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from scipy import stats
 
-from skuncertain._torch.masks import Uniforms
+from skuncertain._torch.dropout.masks import Uniforms
 
 
 def draw(seed=0, n_passes=20, site=0, shape=(1, 4000)):

@@ -3,24 +3,25 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.stats import entropy
 
-from skuncertain._measures import Chunk, average_passes, get_measure
+from skuncertain._arrays.blocks import Block, average_passes
+from skuncertain._arrays.measures import reducer_of, resolve_measure
 
 
-def measure(name, chunk):
-    return get_measure(name, has_samples=True)(chunk)
+def measure(name, block):
+    return reducer_of(resolve_measure(name, has_samples=True))(block)
 
 
 def test_certain_passes_that_disagree():
-    chunk = Chunk(np.log([[0.5, 0.5]]), np.array([[[1.0, 0.0]], [[0.0, 1.0]]]))
-    assert measure("entropy", chunk) == pytest.approx(np.log(2))
-    assert measure("mutual_information", chunk) == pytest.approx(np.log(2))
-    assert measure("expected_entropy", chunk) == 0
-    assert measure("variance", chunk) == 0.25
+    block = Block(np.log([[0.5, 0.5]]), np.array([[[1.0, 0.0]], [[0.0, 1.0]]]))
+    assert measure("entropy", block) == pytest.approx(np.log(2))
+    assert measure("mutual_information", block) == pytest.approx(np.log(2))
+    assert measure("expected_entropy", block) == 0
+    assert measure("variance", block) == 0.25
 
 
 def test_definitions():
     samples = np.random.default_rng(0).dirichlet(np.ones(4), (7, 30))
-    mean, chunk = samples.mean(axis=0), average_passes(np.log(samples) + 3)
+    mean, block = samples.mean(axis=0), average_passes(np.log(samples) + 3)
     second, first = np.sort(mean).T[-2:]
     expected = {
         "auto": [np.var(samples[:, i, row.argmax()]) for i, row in enumerate(mean)],
@@ -31,7 +32,7 @@ def test_definitions():
         "margin": 1 - (first - second),
     }
     for name, values in expected.items():
-        assert_allclose(measure(name, chunk), values)
+        assert_allclose(measure(name, block), values)
 
 
 @pytest.mark.parametrize("name", ["variance", "mutual_information"])
@@ -48,5 +49,5 @@ def test_very_confident_rows_keep_their_order(name):
 
 
 def test_log_of_a_mean_that_underflows():
-    chunk = average_passes(np.array([[[0.0, -2000]], [[0, -3000]]]))
-    assert_allclose(chunk.log_proba, [[0, -2000 - np.log(2)]])
+    block = average_passes(np.array([[[0.0, -2000]], [[0, -3000]]]))
+    assert_allclose(block.log_proba, [[0, -2000 - np.log(2)]])

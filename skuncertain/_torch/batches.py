@@ -1,26 +1,34 @@
-"""Loading rows for prediction: every row, once, in order."""
+"""Giving a net its rows for prediction: every row, once, in order."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from sklearn.utils import gen_batches
+from torch import Tensor
 from torch.utils.data import DataLoader
 
-from .._typing import Data, Estimator
+from .._arrays.containers import is_dataset
+from .._arrays.rows import count_rows, take_rows
+from .._typing import Array, Data, Net
 from .inputs import (
-    ARRAYS,
     as_arrays,
-    as_tensor,
-    cast,
-    choose_dtypes,
+    cast_batch,
+    cast_whole,
+    dtype_options,
+    first_working,
+    float_dtype,
+    has_stock_collation,
     has_stock_loading,
+    likeliest_dtypes,
+    overrides,
 )
 from .mlp import MLPNet
-from .private import list_tensors, map_tensors, private_copy
-from .rows import count_rows, is_dataset, take_rows
+from .tensors import ARRAYS, Batch, agree, as_tensor, list_tensors, map_tensors
+from .twins import Kept, Twin, kept_for, shallow_copy
 
-_CHANGES_ROWS = ("shuffle", "sampler", "batch_sampler", "drop_last", "batch_size")
+_CHANGES_ROWS = ("shuffle", "sampler", "batch_sampler", "drop_last")
 _WORKERS = (
     "num_workers",
     "persistent_workers",
@@ -29,64 +37,188 @@ _WORKERS = (
     "timeout",
 )
 
+# From a batch and the positions of its rows, to outputs of shape (..., n_rows, width).
+Run = Callable[[Batch, Array], Tensor]
+
+
+def forward(net: Net, batch: Batch, n_rows: int) -> Tensor:
+    """Return the module's output for a batch, with shape (n_rows, width)."""
+    # In-place layers may overwrite their input.
+    output = net.evaluation_step(map_tensors(torch.clone, batch), training=False)
+    return as_table(output, n_rows)
+
+
+def as_table(output: object, n_rows: int) -> Tensor:
+    if isinstance(output, tuple):
+        output = output[0]
+    if not isinstance(output, Tensor):
+        raise TypeError(
+            f"The module returned a {type(output).__name__}. It must return a tensor "
+            "of scores, or a tuple that starts with one."
+        )
+    if output.ndim < 2 and n_rows in (1, output.numel()):
+        return output.reshape(n_rows, -1)  # a lone logit, or a squeezed lone row
+    if output.ndim != 2 or len(output) != n_rows:
+        raise ValueError(
+            f"The module returned shape {tuple(output.shape)} for {n_rows} rows. It "
+            "must return (n_rows, n_classes), or (n_rows,) for two classes."
+        )
+    return output
+
+
+def in_order(net: Net, size: int, n_rows: int) -> Net:
+    """Return a copy of the net whose loader keeps the rows, in batches of `size`."""
+    other = shallow_copy(net, iterator_valid__batch_size=size)
+    for option in _CHANGES_ROWS + (_WORKERS if n_rows <= size else ()):
+        vars(other).pop(f"iterator_valid__{option}", None)
+    if net.iterator_valid is DataLoader:  # it would draw from the global generator
+        vars(other)["iterator_valid__generator"] = torch.Generator()
+    return other
+
+
+def batch_size_of(net: Net) -> int:
+    size = getattr(net, "iterator_valid__batch_size", net.batch_size)
+    return size if size and size > 0 else 128
+
+
+def cast_for(net: Net, X: Data) -> Data:
+    """Cast X as a whole, for the methods of a trained net."""
+    if isinstance(net, MLPNet):
+        return X
+    return cast_whole(net, X, lambda inputs: _try(net, kept_for(net), (inputs, None)))
+
+
+def _try(net: Net, kept: Kept, batch: Batch) -> None:
+    with kept.twins.borrow(net) as twin, torch.no_grad(), twin.guard():
+        twin.inside(net).evaluation_step(map_tensors(torch.clone, batch))
+
 
 class Batches:
     """The rows of X as batches for a net, cast to the dtypes that it needs.
 
-    Plain arrays are sliced, which is many times faster than skorch's row-by-row
-    loader. Anything else goes through the net's own dataset and loader.
+    Where only skorch's own code would load them, arrays are sliced, which is many times
+    faster. Anything else goes through the net's `get_dataset` and `get_iterator`.
     """
 
-    def __init__(self, net: Estimator, X: Data) -> None:
-        self._net = net
-        is_table = isinstance(net, MLPNet) and not is_dataset(X)
-        X = net.get_dataset(X).X if is_table else as_arrays(net, X)
+    def __init__(self, net: Net, X: Data) -> None:
+        self.net, self.kept, self.size = net, kept_for(net), batch_size_of(net)
+        if isinstance(net, MLPNet) and not is_dataset(X):
+            is_stock = has_stock_collation(net) and not overrides(
+                net, "get_dataset", "get_iterator", base=MLPNet
+            )
+            X = net.get_dataset(X).X if is_stock else X
+        else:
+            X, is_stock = as_arrays(net, X), has_stock_loading(net)
         entries = X.values() if isinstance(X, dict) else [X]
-        self.is_sliced = (is_table or has_stock_loading(net)) and all(
-            isinstance(entry, ARRAYS) for entry in entries
+        self.is_sliced = (
+            is_stock
+            and all(isinstance(entry, ARRAYS) for entry in entries)
+            and not overrides(net, "evaluation_step")  # it may read the batch's y
         )
-        self._rows = X if self.is_sliced else net.get_dataset(X)
-        self.n_rows = count_rows(self._rows)
+        self._X, self.n_rows = X, count_rows(X)
+        self._dtypes = None if isinstance(net, MLPNet) else self._choose_dtypes()
 
-        size = net.get_params_for("iterator_valid").get("batch_size", net.batch_size)
-        self.size = size if size and size > 0 else 128
+    def forward(self, twin: Twin, batch: Batch, n_rows: int) -> Tensor:
+        return forward(twin.inside(self.net), batch, n_rows)
 
-        few = min(2, self.n_rows)
-        inputs = next(self._load(take_rows(self._rows, slice(few)), few))[0]
-        is_float = all(tensor.is_floating_point() for tensor in list_tensors(inputs))
-        self._dtypes = choose_dtypes(
-            net if is_float else private_copy(net), inputs, few
+    def take(self, rows: Array) -> Batch:
+        """Return one batch of these rows."""
+        return self._cast(next(self._load(take_rows(self._X, rows), len(rows)))[1])
+
+    def map(self, run: Run, size: int) -> Iterator[Tensor]:
+        """Run each batch, such that no row's output depends on how it was padded."""
+        start = 0
+        for n_rows, batch in self._load(self._X, size):
+            rows = np.arange(start, start + n_rows)
+            outputs = run(self._cast(batch), rows)
+            groups = [] if self.is_sliced else self._group_by_shape(rows)
+            if len(groups) > 1:
+                smallest = groups[0][:1]
+                alone = run(self.take(smallest), smallest)
+                if not agree(outputs[..., smallest - start, :], alone):
+                    parts = [run(self.take(group), group) for group in groups]
+                    order = np.argsort(np.concatenate(groups))
+                    outputs = torch.cat(parts, dim=-2)[..., order, :]
+            yield outputs
+            start += n_rows
+        if start != self.n_rows:
+            raise ValueError("The net's iterator_valid must yield every row, once.")
+
+    def _choose_dtypes(self) -> list[torch.dtype]:
+        n_rows = min(2, self.n_rows)
+        _, (inputs, *rest) = next(self._load(take_rows(self._X, slice(n_rows)), n_rows))
+        real = self.kept.get("float dtype", lambda: float_dtype(self.net))
+        options = tuple(dtype_options(tensor, real) for tensor in list_tensors(inputs))
+
+        def run(dtypes: list[torch.dtype]) -> None:
+            _try(self.net, self.kept, (cast_batch(inputs, dtypes), *rest))
+
+        names = tuple(inputs) if isinstance(inputs, Mapping) else ()
+        dtypes = self.kept.get(
+            (options, names), lambda: first_working(options, real, run)
         )
+        return dtypes or likeliest_dtypes(self.net, options)
 
-    def iterate(self, size: int) -> Iterator[tuple[slice, Any]]:
-        """Yield the positions of each batch's rows, and the batch."""
-        batches = self._load(self._rows, size)
-        for rows in gen_batches(self.n_rows, size):
-            if (batch := next(batches, None)) is None:
-                raise ValueError("The net's iterator_valid must yield every row.")
-            yield rows, self._cast(batch)
+    def _cast(self, batch: Batch) -> Batch:
+        if self._dtypes is None:
+            return batch
+        return cast_batch(batch[0], self._dtypes), *batch[1:]
 
-    def one(self, row: int) -> Any:
-        """Return a batch that holds one row."""
-        return self._cast(
-            next(self._load(take_rows(self._rows, slice(row, row + 1)), 1))
-        )
-
-    def _cast(self, batch: Any) -> Any:
-        return cast(batch[0], self._dtypes), *batch[1:]
-
-    def _load(self, rows: Data, size: int) -> Iterator[Any]:
-        n_rows = count_rows(rows)
+    def _load(self, X: Data, size: int) -> Iterator[tuple[int, Batch]]:
+        """Yield each batch with its number of rows."""
+        n_rows = count_rows(X)
         if self.is_sliced:
             for part in gen_batches(n_rows, size):
-                yield map_tensors(as_tensor, take_rows(rows, part), ARRAYS), None
+                inputs = map_tensors(as_tensor, take_rows(X, part), ARRAYS)
+                yield part.stop - part.start, (inputs, None)
             return
-        loader = self._net.iterator_valid
-        ignored = _CHANGES_ROWS + (_WORKERS if n_rows <= size else ())
-        options = self._net.get_params_for("iterator_valid")
-        options = {key: value for key, value in options.items() if key not in ignored}
-        if loader is DataLoader:
-            options["generator"] = (
-                torch.Generator()
-            )  # it would draw from the global one
-        yield from loader(rows, batch_size=size, **options)
+        net = in_order(self.net, size, n_rows)
+        has_own_size = overrides(self.net, "get_iterator")
+        for batch in net.get_iterator(net.get_dataset(X), training=False):
+            count = min(size, n_rows)
+            if has_own_size and getattr(batch[1], "ndim", 0) > 0:
+                count = len(batch[1])
+            if count <= 0:
+                raise ValueError("The net's iterator_valid must yield every row, once.")
+            n_rows -= count
+            yield count, batch
+
+    def _group_by_shape(self, rows: Array) -> list[Array]:
+        """Group the rows that need no padding to share a batch, the smallest first."""
+        if has_stock_collation(self.net) and not overrides(self.net, "get_iterator"):
+            return [rows]
+        dataset = self.net.get_dataset(take_rows(self._X, rows))
+        groups: dict[Any, list[int]] = {}
+        for position, row in enumerate(rows):
+            item = dataset[position]
+            shapes = _shapes(item[0]) if isinstance(item, tuple | list) else ()
+            shapes = shapes or _shapes(self.take(np.array([row]))[0])
+            groups.setdefault(shapes, []).append(row)
+        by_size = sorted(groups, key=lambda shapes: sum(map(np.prod, shapes)))
+        return [np.array(groups[shapes]) for shapes in by_size]
+
+
+def _shapes(inputs: Batch) -> tuple[tuple[int, ...], ...]:
+    return tuple(tuple(array.shape) for array in list_tensors(inputs, ARRAYS))
+
+
+class OwnBatches:
+    """Like `Batches`, for a net that only its own prediction method can read."""
+
+    is_sliced = False
+
+    def __init__(self, net: Net, X: Data, method: str) -> None:
+        self.net, self.kept, self.size = net, kept_for(net), batch_size_of(net)
+        self._X, self.n_rows, self._method = cast_for(net, X), count_rows(X), method
+
+    def forward(self, twin: Twin, batch: Batch, n_rows: int) -> Tensor:
+        net = in_order(twin.inside(self.net), n_rows, n_rows)
+        return as_table(as_tensor(getattr(net, self._method)(batch)), n_rows)
+
+    def take(self, rows: Array) -> Batch:
+        return take_rows(self._X, rows)
+
+    def map(self, run: Run, size: int) -> Iterator[Tensor]:
+        for part in gen_batches(self.n_rows, size):
+            rows = np.arange(part.start, part.stop)
+            yield run(self.take(rows), rows)

@@ -2,7 +2,9 @@
 
 import inspect
 import itertools
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,25 +16,39 @@ from skorch.helper import SliceDataset
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from .._typing import Data, Estimator
-from .private import forward, list_tensors, map_tensors, uncompiled
-from .rows import count_rows, is_dataset, take_rows
+from .._arrays.containers import is_dataset, unmask
+from .._arrays.rows import take_few
+from .._typing import Data, Net
+from .tensors import ARRAYS, Batch, as_tensor, list_tensors, map_tensors, shareable
+from .twins import uncompiled
 
-ARRAYS = (np.ndarray, Tensor, sparse.csr_matrix)
+Options = tuple[tuple[torch.dtype, ...], ...]  # for each of a batch's tensors
 
 
-def has_stock_loading(net: Estimator) -> bool:
-    """Tell whether skorch's own code turns this net's X into batches."""
-    return (
-        net.dataset is skorch.dataset.Dataset
-        and net.iterator_valid is DataLoader
-        and "collate_fn" not in net.get_params_for("iterator_valid")
-        and type(net).get_dataset is skorch.NeuralNet.get_dataset
-        and type(net).get_iterator is skorch.NeuralNet.get_iterator
+def overrides(net: Net, *methods: str, base: type = skorch.NeuralNet) -> bool:
+    """Tell whether a net's class or the net itself replaces any of these methods."""
+    return any(
+        name in vars(net) or getattr(type(net), name) is not getattr(base, name)
+        for name in methods
     )
 
 
-def as_arrays(net: Estimator, X: Data) -> Data:
+def has_stock_collation(net: Net) -> bool:
+    return net.iterator_valid is DataLoader and not getattr(
+        net, "iterator_valid__collate_fn", None
+    )
+
+
+def has_stock_loading(net: Net) -> bool:
+    """Tell whether skorch's own code turns this net's X into batches."""
+    return (
+        net.dataset is skorch.dataset.Dataset
+        and has_stock_collation(net)
+        and not overrides(net, "get_dataset", "get_iterator")
+    )
+
+
+def as_arrays(net: Net, X: Data) -> Data:
     """Turn frames, lists and sparse containers into what skorch can load."""
     if isinstance(X, Mapping):
         return {key: as_arrays(net, value) for key, value in X.items()}
@@ -40,7 +56,10 @@ def as_arrays(net: Estimator, X: Data) -> Data:
         return sparse.csr_matrix(X)
     if isinstance(X, Tensor):
         return X.detach()
-    if is_dataset(X) or isinstance(X, SliceDataset) or not has_stock_loading(net):
+    X = unmask(X)
+    if is_dataset(X) or isinstance(X, SliceDataset) or _is_numeric_array(X):
+        return X
+    if not has_stock_loading(net):
         return X  # the user's own loading code knows what to do with it
     if hasattr(X, "columns") and _takes_columns(net, list(X.columns)):
         return {name: as_arrays(net, X[name]).reshape(-1, 1) for name in X.columns}
@@ -53,80 +72,109 @@ def as_arrays(net: Estimator, X: Data) -> Data:
         ) from error
 
 
-def _takes_columns(net: Estimator, columns: list[Any]) -> bool:
+def _is_numeric_array(X: Data) -> bool:
+    return type(X) is np.ndarray and X.dtype.kind in "biuf" and X.size > 0
+
+
+def _takes_columns(net: Net, columns: list[object]) -> bool:
     """Tell whether `forward` has an argument for each column of a frame."""
     module = uncompiled(getattr(net, "module_", net.module))
     if not hasattr(module, "forward") or not all(isinstance(c, str) for c in columns):
         return False
     unbound = [None] if isinstance(module, type) else []
+    named = dict.fromkeys(map(str, columns))
     try:
-        inspect.signature(module.forward).bind(*unbound, **dict.fromkeys(columns))
+        inspect.signature(module.forward).bind(*unbound, **named)
     except (TypeError, ValueError):
         return False
     return True
 
 
-def float_dtype(net: Estimator) -> torch.dtype:
+def float_dtype(net: Net) -> torch.dtype:
     """Return the dtype that a net computes in."""
     weights = net.module_.parameters() if hasattr(net, "module_") else []
     floats = (weight.dtype for weight in weights if weight.is_floating_point())
     return next(floats, torch.get_default_dtype())
 
 
-def as_tensor(array: Any, dtype: torch.dtype | None = None) -> Tensor:
-    """Return a dense tensor, which may share the array's memory."""
-    if sparse.issparse(array):
-        array = array.toarray()
-    if isinstance(array, np.ndarray):
-        array = torch.from_numpy(np.require(array, requirements=["C", "W"]))
-    return array.to(dtype or array.dtype)
+def dtype_options(tensor: Tensor, real: torch.dtype) -> tuple[torch.dtype, ...]:
+    """Return the dtypes that an input may be meant as, the likeliest first.
 
-
-def cast(inputs: Any, dtypes: list[torch.dtype]) -> Any:
-    """Turn the arrays in `inputs` into tensors, with one dtype for each."""
-    remaining = iter(dtypes)
-    return map_tensors(lambda array: as_tensor(array, next(remaining)), inputs, ARRAYS)
-
-
-def choose_dtypes(net: Estimator, inputs: Any, n_rows: int) -> list[torch.dtype]:
-    """Return the dtype that the module needs for each tensor of a few rows' inputs.
-
-    Floats get the module's dtype. Integers may be token ids or plain numbers, which
-    only the module knows, so the first reading that it accepts is taken. `net` must
-    be a private copy.
+    Whole numbers may be token ids or plain numbers, whichever type they came in.
     """
-    real = float_dtype(net)
-    given = [real if t.is_floating_point() else t.dtype for t in list_tensors(inputs)]
-    if set(given) <= {real}:
-        return given
-    for dtypes in itertools.islice(_readings(given, real), 100):
-        try:
-            with torch.no_grad():
-                forward(net, (cast(inputs, dtypes), None), n_rows)
-        except Exception:  # if no reading works, the real run reports why
-            continue
-        return dtypes
+    if tensor.is_floating_point():
+        return (real, torch.int64) if _is_whole(tensor) else (real,)
+    if tensor.dtype == torch.bool:
+        return torch.bool, real
+    return tuple(dict.fromkeys([tensor.dtype, real, torch.int64]))
+
+
+def first_working(
+    options: Options, real: torch.dtype, run: Callable[[list[torch.dtype]], object]
+) -> list[torch.dtype] | None:
+    """Return the first choice among the inputs' options that the module can `run`."""
+    if all(len(choices) == 1 for choices in options):
+        return [choices[0] for choices in options]
+    for dtypes in itertools.islice(_readings(options, real), 100):
+        with suppress(Exception):
+            run(dtypes)
+            return dtypes
+    return None
+
+
+def likeliest_dtypes(net: Net, options: Options) -> list[torch.dtype]:
+    """Guess where no choice worked, so that the real run reports the real cause."""
     layers = net.module_.modules() if hasattr(net, "module_") else []
     embeds = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in layers)
-    return given if embeds else [real] * len(given)
+    return [choices[0] if embeds else float_dtype(net) for choices in options]
 
 
-def _readings(given: list[torch.dtype], real: torch.dtype) -> Iterator[list[Any]]:
-    yield given
-    yield [real] * len(given)
-    options = [[d] if d in (real, torch.bool) else [torch.int64, real] for d in given]
-    yield from map(list, itertools.product(*options))
+def _readings(options: Options, real: torch.dtype) -> Iterator[list[torch.dtype]]:
+    yield [choices[0] for choices in options]
+    yield [real] * len(options)
+    mixes = (
+        [torch.int64, real] if choices[0] not in (real, torch.bool) else choices
+        for choices in options
+    )
+    yield from map(list, itertools.product(*mixes))
 
 
-def for_training(net: Estimator, X: Data) -> Data:
-    """Cast X as a whole, for skorch's `fit`. `net` must be a private copy."""
+def cast_batch(inputs: Batch, dtypes: list[torch.dtype]) -> Batch:
+    """Turn the arrays in `inputs` into tensors, with one dtype for each."""
+    remaining = iter(dtypes)
+    return map_tensors(
+        lambda array: _cast_tensor(as_tensor(array), next(remaining)), inputs, ARRAYS
+    )
+
+
+def _cast_tensor(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if tensor.is_floating_point() and not dtype.is_floating_point:
+        _check_whole(tensor)
+    return tensor.to(dtype)
+
+
+def _is_whole(tensor: Tensor) -> bool:
+    return not (tensor.is_meta or tensor.is_sparse or tensor.frac().any())
+
+
+def _check_whole(tensor: Tensor) -> None:
+    if not _is_whole(tensor):
+        raise ValueError(
+            "The module takes whole numbers, such as token ids, but X has fractions or "
+            "missing values. Fill the gaps with your padding id."
+        )
+
+
+def cast_whole(net: Net, X: Data, run: Callable[[Batch], object]) -> Data:
+    """Cast X as a whole, for one of the net's own methods. `run` tries a few inputs."""
     X = as_arrays(net, X)
     real = float_dtype(net)
     if not (has_stock_loading(net) and list_tensors(X, ARRAYS)):
         return map_tensors(lambda a: _cast_floats(a, real), X, ARRAYS)
-    n_rows = min(2, count_rows(X))
-    few = map_tensors(as_tensor, take_rows(X, slice(n_rows)), ARRAYS)
-    dtypes = iter(choose_dtypes(net, few, n_rows))
+    few = map_tensors(as_tensor, take_few(X, 2), ARRAYS)
+    options = tuple(dtype_options(tensor, real) for tensor in list_tensors(few))
+    found = first_working(options, real, lambda dtypes: run(cast_batch(few, dtypes)))
+    dtypes = iter(found or likeliest_dtypes(net, options))
     return map_tensors(lambda array: _with_dtype(array, next(dtypes)), X, ARRAYS)
 
 
@@ -141,8 +189,26 @@ def _cast_floats(array: Any, real: torch.dtype) -> Any:
 def _with_dtype(array: Any, dtype: torch.dtype) -> Any:
     """Cast an array, keeping its kind of container where NumPy has the dtype."""
     if isinstance(array, Tensor) or dtype == torch.bfloat16:
-        return as_tensor(array, dtype)
-    numpy_dtype = torch.empty(0, dtype=dtype).numpy().dtype
+        return _cast_tensor(as_tensor(array), dtype)
+    numpy_dtype = torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
+    if array.dtype.kind == "f" and not dtype.is_floating_point:
+        _check_whole(as_tensor(array.data if sparse.issparse(array) else array))
     if sparse.issparse(array):
         return array.astype(numpy_dtype, copy=False)
-    return np.require(array, numpy_dtype, requirements=["C", "W"])
+    return shareable(array, numpy_dtype)
+
+
+def warn_if_rounded_away(X: Data, real: torch.dtype) -> None:
+    """Warn of a float64 column whose variation a narrower net could not see."""
+    few = np.asarray(take_few(X, 1000)) if len(getattr(X, "shape", ())) == 2 else None
+    if few is None or few.ndim != 2 or few.dtype != np.float64:
+        return
+    spread = np.ptp(few, axis=0)
+    is_lost = (spread > 0) & (spread < 8 * torch.finfo(real).eps * np.abs(few[0]))
+    if (is_lost & (spread > 1e-12 * np.abs(few[0]))).any():
+        warnings.warn(
+            f"Columns {np.flatnonzero(is_lost)[:5].tolist()} of X vary by too little "
+            f"for their size to survive the net's {real}. Put a StandardScaler before "
+            "the net.",
+            stacklevel=2,
+        )

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from scipy import sparse
 from sklearn.preprocessing import StandardScaler
-from sklearn.utils import Tags, check_consistent_length, check_scalar
+from sklearn.utils import Tags, check_array, check_consistent_length, check_scalar
 from sklearn.utils.validation import validate_data
 from skorch import NeuralNetClassifier
 from skorch.callbacks import Callback
@@ -25,14 +25,16 @@ from skorch.utils import data_from_dataset
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Subset
 
-from .._labels import as_labels, check_label_list, encode
-from .._splits import stratified_holdout
-from .._typing import Array, Data, RandomState
-from .inputs import as_tensor
-from .rows import is_dataset
-from .seeding import draw_seed, seeded
+from .._arrays.containers import is_dataset, to_host
+from .._arrays.labels import as_labels, check_label_list, distinct, encode
+from .._arrays.splits import stratified_holdout
+from .._seeding import draw_seed, seeded
+from .._typing import Array, Data, Net, RandomState
+from .numbering import numbered
+from .tensors import as_tensor
 
 _SMALL_TABLE = 200
+_FAR = 1e4  # a mean of this many scales leaves float32 three digits of a column
 
 
 class MLP(nn.Module):
@@ -68,7 +70,10 @@ class MLP(nn.Module):
         self.layers.append(nn.Linear(widths[-1], n_classes))
 
     def forward(self, X: Tensor) -> Tensor:
-        return self.layers((X.to(self.mean.dtype) - self.mean) / self.scale)
+        scaled = (X.to(self.mean.dtype) - self.mean) / self.scale
+        if scaled.dtype == torch.float64:  # the scales may be wider than the layers
+            scaled = scaled.to(next(self.layers.parameters()).dtype)
+        return self.layers(scaled)
 
 
 class TableLoader:
@@ -83,7 +88,8 @@ class TableLoader:
         return math.ceil(self.X.shape[0] / self.batch_size)
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor | None]]:
-        order = (torch.randperm if self.shuffle else torch.arange)(self.X.shape[0])
+        arrange = torch.randperm if self.shuffle else torch.arange
+        order = arrange(self.X.shape[0], device="cpu")
         # Equal parts, so that no step rests on a handful of leftover rows.
         for rows in np.array_split(order.numpy(), len(self)):
             y = None if self.y is None else as_tensor(self.y[rows])
@@ -94,7 +100,7 @@ def validation_split(dataset: Any, y: Array) -> tuple[Any, Any]:
     """Hold out a tenth of the rows, unless that would be too few to steer by."""
     if len(y) < _SMALL_TABLE:
         return dataset, None
-    rng = np.random.RandomState(int(torch.randint(2**31, ())))
+    rng = np.random.RandomState(int(torch.randint(2**31, (), device="cpu")))
     train, valid = stratified_holdout(y, 0.1, rng)
     return Subset(dataset, train.tolist()), Subset(dataset, valid.tolist())
 
@@ -105,11 +111,11 @@ class StopOnPlateau(Callback):
     def __init__(self, patience: int = 12) -> None:
         self.patience = patience
 
-    def on_train_begin(self, net: Any, **kwargs: Any) -> None:
+    def on_train_begin(self, net: Net, **kwargs: Any) -> None:
         self.best_loss_, self.misses_ = math.inf, 0
         self.best_weights_: dict[str, Tensor] | None = None
 
-    def on_epoch_end(self, net: Any, **kwargs: Any) -> None:
+    def on_epoch_end(self, net: Net, **kwargs: Any) -> None:
         loss = net.history[-1].get("valid_loss")
         if loss is None:
             return
@@ -123,10 +129,17 @@ class StopOnPlateau(Callback):
             for group in net.optimizer_.param_groups:
                 group["lr"] /= 2
 
-    def on_train_end(self, net: Any, **kwargs: Any) -> None:
+    def on_train_end(self, net: Net, **kwargs: Any) -> None:
         if self.best_weights_ is not None:
             net.module_.load_state_dict(self.best_weights_)
             self.best_weights_ = None
+
+
+def _scales(X: Any) -> tuple[Array, Array]:
+    scaler = StandardScaler(with_mean=False).fit(X.astype(np.float64, copy=False))
+    # Standardising a rare indicator would turn it into an outlier.
+    span = np.ravel(as_tensor(X.max(axis=0) - X.min(axis=0)))
+    return scaler.mean_, np.maximum(scaler.scale_, span / 10)
 
 
 class MLPNet(NeuralNetClassifier):
@@ -170,6 +183,8 @@ class MLPNet(NeuralNetClassifier):
     >>> net.score(X[1::2], y[1::2]) > 0.9
     True
     """
+
+    _prepares_data = True  # so wrappers hand it X and y as they are
 
     def __init__(
         self,
@@ -217,6 +232,15 @@ class MLPNet(NeuralNetClassifier):
         return self.classes_[columns]
 
     def _train(self, X: Data, y: Data, classes: Data, restart: bool) -> Self:
+        before = dict(vars(self))
+        try:
+            return self._check_and_train(X, y, classes, restart)
+        except BaseException:
+            # The old weights must not stay under the new columns and classes.
+            self.__dict__ = before
+            raise
+
+    def _check_and_train(self, X: Data, y: Data, classes: Data, restart: bool) -> Self:
         check_scalar(self.max_epochs, "max_epochs", Integral, min_val=1)
         if is_dataset(X):
             raise TypeError("MLPNet trains on a table X and labels y, not a Dataset.")
@@ -226,44 +250,61 @@ class MLPNet(NeuralNetClassifier):
         if restart:
             classes = self.classes if classes is None else classes
             known = y if classes is None else check_label_list(classes, "classes")
-            self.classes_inferred_ = np.unique(known)
+            self.classes_inferred_ = distinct(known)
         labels = self.classes_
         if len(labels) < 2:
             raise ValueError("y has only one class; a classifier needs two or more.")
         target = encode(y, labels).astype(np.int64)
 
         state = self.random_state
-        with nullcontext() if state is None else seeded(draw_seed(state)):
+        with (
+            nullcontext() if state is None else seeded(draw_seed(state), [self.device])
+        ):
             if restart:
-                self.initialize()
-                # float32 rounds a row differently in different batches. On a small
-                # table, doing without it costs nothing.
-                if len(y) < _SMALL_TABLE and self.device == "cpu":
-                    self.module_.double()
-                self._set_scales(X)
-            # Scoring callbacks compare predictions with the numbered targets.
-            self.classes_inferred_ = np.arange(len(labels))
-            try:
+                X = self._start(X)
+            with numbered(self, labels, np.int64, self._check_table):
+                # Scoring callbacks compare predictions with the numbered targets.
+                self.classes_inferred_ = np.arange(len(labels))
                 super().partial_fit(Dataset(X, target), target)
-            finally:
                 self.classes_inferred_ = labels
         return self
 
-    def _check_table(self, X: Data, reset: bool) -> Any:
-        X = validate_data(self, X, reset=reset, accept_sparse="csr", dtype=np.float32)
+    def _check_table(self, X: Data, reset: bool = False) -> Any:
+        """Return X as floats. Until the scales are set, float64 is kept."""
+        is_wide = reset or self.module_.mean.dtype == torch.float64
+        dtypes = [np.float64, np.float32] if is_wide else np.float32
+        X = validate_data(
+            self, to_host(X), reset=reset, accept_sparse="csr", dtype=dtypes
+        )
         return sparse.csr_matrix(X) if sparse.issparse(X) else X
 
-    def _set_scales(self, X: Any) -> None:
-        scaler = StandardScaler(with_mean=False).fit(X.astype(np.float64))
-        # Standardising a rare indicator would turn it into an outlier.
-        span = np.ravel(as_tensor(X.max(axis=0) - X.min(axis=0)))
-        self.module_.mean.copy_(as_tensor(scaler.mean_))
-        self.module_.scale.copy_(as_tensor(np.maximum(scaler.scale_, span / 10)))
+    def _start(self, X: Any) -> Any:
+        """Make a new module with X's scales, and return X in its dtype."""
+        self.__dict__.pop("module_", None)
+        self.initialize()
+        # float32 rounds a row differently in different batches. On a small table,
+        # doing without it costs nothing.
+        if X.shape[0] < _SMALL_TABLE and self.device == "cpu":
+            self.module_.double()
+        mean, scale = _scales(X)
+        is_far = (np.abs(mean) > _FAR * scale).any()  # as timestamps are
+        dtype = torch.float64 if is_far else self.module_.mean.dtype
+        if dtype != torch.float64:
+            X = check_array(X, accept_sparse=True, dtype=np.float32)
+            mean, scale = _scales(X)
+        device = self.module_.mean.device
+        self.module_.mean = as_tensor(mean, dtype).to(device)
+        self.module_.scale = as_tensor(scale, dtype).to(device)
+        return X
 
     def initialize_module(self) -> Self:
+        previous = getattr(self, "module_", None)
         self.module_ = self.module(
             self.n_features_in_, len(self.classes_), **self.get_params_for("module")
         )
+        if previous is not None:  # `set_params` redraws the weights, but has no table
+            self.module_.to(next(previous.parameters()).dtype)
+            self.module_.mean, self.module_.scale = previous.mean, previous.scale
         return self
 
     def get_default_callbacks(self) -> list[tuple[str, Callback]]:
@@ -275,7 +316,7 @@ class MLPNet(NeuralNetClassifier):
         """Do nothing: skorch would reset `classes_` to the labels in this y."""
 
     def get_dataset(self, X: Data, y: Data = None) -> Any:
-        return X if is_dataset(X) else Dataset(self._check_table(X, reset=False), y)
+        return X if is_dataset(X) else Dataset(self._check_table(X), y)
 
     def get_iterator(self, dataset: Any, training: bool = False) -> Any:
         table = dataset.dataset if isinstance(dataset, Subset) else dataset

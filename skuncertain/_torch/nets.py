@@ -1,48 +1,36 @@
-"""Training a skorch classifier on any labels, and reading its logits."""
+"""What kind of classifier a skorch net is, and what its outputs mean."""
 
 import math
 import warnings
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import Any
 
 import numpy as np
 import torch
-from sklearn.base import clone, is_classifier
-from skorch import NeuralNet, NeuralNetBinaryClassifier, NeuralNetClassifier
-from torch import Tensor, nn
+from scipy.special import softmax
+from sklearn.base import is_classifier
+from skorch import NeuralNetBinaryClassifier, NeuralNetClassifier
+from torch import nn
 
-from .._labels import check_label_list, encode
-from .._logits import as_logits, warn_if_probabilities
-from .._typing import Array, Data, Estimator
-from .batches import Batches
-from .inputs import float_dtype, for_training
+from .._arrays.containers import to_host
+from .._arrays.labels import check_label_list
+from .._arrays.logits import are_probabilities, warn_if_probabilities
+from .._typing import Array, Data, Net
+from .inputs import overrides
 from .mlp import MLPNet
-from .private import forward, private_copy, uncompiled
-from .rows import is_dataset
-from .seeding import seeded
+from .reading import call_privately, is_replaying, iter_outputs, to_float64, to_logits
+from .twins import uncompiled
 
 
-def is_net(estimator: Estimator) -> bool:
-    return isinstance(estimator, NeuralNet)
-
-
-def needs_encoding(estimator: Estimator) -> bool:
-    """Tell whether an estimator is a net that takes only clean X and numbered y."""
-    return is_net(estimator) and not isinstance(estimator, MLPNet)
-
-
-def declared_labels(net: Estimator) -> Array | None:
+def declared_labels(net: Net) -> Array | None:
     """Return the label of each output, if the net has been told them."""
     if isinstance(net, MLPNet):
         return net.classes_
     classes = getattr(net, "classes", None)
-    if classes is None or not len(classes):
+    if classes is None or not len(classes) or is_replaying(net):  # its y is numbered
         return None
     return check_label_list(classes, "classes")
 
 
-def check_net(net: Estimator, output: str) -> str:
+def infer_output(net: Net, output: str) -> str:
     """Refuse a net that is no classifier, and return what its module outputs."""
     if not is_classifier(net):
         raise TypeError(
@@ -71,46 +59,53 @@ def check_net(net: Estimator, output: str) -> str:
     )
 
 
-def train(net: Estimator, X: Data, y: Array, classes: Array, **params: Any) -> None:
-    """Fit a net in place, on X cast for it and y as positions in `classes`."""
-    if is_dataset(X):
-        raise TypeError(
-            "A net cannot be trained here on a Dataset, whose labels are out of reach. "
-            "Pass skorch.helper.SliceDataset(dataset) and y, or train the net first "
-            "and wrap it in sklearn.frozen.FrozenEstimator."
-        )
-    labels = declared_labels(net)
-    target = encode(y, classes if labels is None else labels).astype(np.int64)
-    with seeded(0):  # the trial must not shift the real net's random numbers
-        trial = clone(net).set_params(compile=False)
-        with suppress(TypeError):  # a net that sizes its module in fit has none yet
-            trial.initialize()
-        X = for_training(trial, X)
-    if isinstance(net, NeuralNetBinaryClassifier):
-        if len(classes) > 2:
-            raise ValueError(
-                f"Only binary classification is supported by {type(net).__name__}, and "
-                f"y has {len(classes)} classes. Use NeuralNetClassifier."
-            )
-        target = target.astype(float if float_dtype(trial) == torch.float64 else "f4")
-    del trial
-    try:
-        net.fit(X, target, **params)
-    except IndexError as error:
-        if "Target" not in str(error):
-            raise
-        raise ValueError(
-            f"y has {len(classes)} classes, and the module has fewer outputs. Give it "
-            "one output for each class."
-        ) from error
+def predicts_its_own_way(net: Net, method: str) -> bool:
+    """Tell whether code other than skorch's stands between module and prediction."""
+    stock = (NeuralNetClassifier, NeuralNetBinaryClassifier)
+    return not is_replaying(net) and (
+        method != "predict_proba"
+        or callable(net.predict_nonlinearity)
+        or all(overrides(net, method, "forward_iter", base=kind) for kind in stock)
+    )
 
 
-def inspect_trained(net: Estimator, X: Data, output: str) -> int:
-    """Check a trained net on a few rows, and return the number of its classes."""
-    raw = torch.cat(list(_iter_outputs(net, X)))
+def own_probabilities(net: Net, method: str, X: Data) -> Array | None:
+    """Return what the net's own method predicts, if that is probabilities."""
+    values = np.asarray(to_host(call_privately(net, method, X)), dtype=float)
+    proba = values if method == "predict_proba" else np.exp(np.minimum(values, 1))
+    is_table = proba.ndim == 2 and proba.shape[1] > 1
+    return proba if is_table and are_probabilities(proba, 1e-2) else None
+
+
+def inspect_trained(net: Net, X: Data, output: str, method: str) -> tuple[int, bool]:
+    """Check a trained net on a few rows.
+
+    Return the number of its classes, and whether its module's output reproduces the
+    net's own `method`.
+    """
+    own = (
+        own_probabilities(net, method, X) if predicts_its_own_way(net, method) else None
+    )
+    raw = torch.cat(list(iter_outputs(net, X)))
+    if own is not None and not _reproduces(raw, output, own):
+        return own.shape[1], False
     n_classes = to_logits(raw, output).shape[1]
     if output == "logits":
-        warn_if_probabilities(raw.double().numpy(force=True))
+        warn_if_probabilities(to_float64(raw))
+    return n_classes, True
+
+
+def _reproduces(raw: torch.Tensor, output: str, own: Array) -> bool:
+    try:
+        proba = softmax(to_logits(raw, output), axis=1)
+    except ValueError:  # the output is not what the criterion implies
+        return False
+    tolerance = max(1e-5, 4 * torch.finfo(raw.dtype).eps)
+    return proba.shape == own.shape and np.allclose(proba, own, 0, tolerance)
+
+
+def check_training(net: Net) -> None:
+    """Refuse a net that did not learn, and warn of a threshold that we do not use."""
     is_nll = isinstance(uncompiled(getattr(net, "criterion_", None)), nn.NLLLoss)
     if is_nll and net.history and math.isnan(net.history[-1].get("train_loss", 0)):
         raise ValueError(
@@ -119,34 +114,10 @@ def inspect_trained(net: Estimator, X: Data, output: str) -> int:
             "returns logits or log-probabilities, train with "
             "criterion=torch.nn.CrossEntropyLoss."
         )
-    if getattr(net, "threshold", 0.5) != 0.5:
+    if (threshold := getattr(net, "threshold", 0.5)) != 0.5:
         warnings.warn(
-            f"The net's threshold={net.threshold} is not used: the wrapper predicts "
+            f"The net's threshold={threshold} is not used: the wrapper predicts "
             "the most probable class. Put scikit-learn's FixedThresholdClassifier "
             "around the wrapper to keep a threshold.",
             stacklevel=2,
         )
-    return n_classes
-
-
-def iter_logits(net: Estimator, X: Data, output: str) -> Iterator[Array]:
-    """Yield the logits of evaluation mode, one batch at a time."""
-    for raw in _iter_outputs(net, X):
-        yield to_logits(raw, output)
-
-
-def _iter_outputs(net: Estimator, X: Data) -> Iterator[Tensor]:
-    net.check_is_fitted()
-    net = private_copy(net)
-    batches = Batches(net, X)
-    for rows, batch in batches.iterate(batches.size):
-        with torch.no_grad():
-            raw = forward(net, batch, rows.stop - rows.start)
-        yield raw
-
-
-def to_logits(raw: Tensor, output: str) -> Array:
-    """Return a module's output as float64 logits, with one column a class."""
-    info = torch.finfo(raw.dtype)
-    values = raw.cpu().double().numpy()
-    return as_logits(values, output, (info.eps, info.smallest_normal * info.eps))

@@ -1,61 +1,124 @@
 """New first weights for a net that was given a module instance."""
 
 import warnings
+from fnmatch import fnmatch
 
 import torch
-from torch import nn
+from sklearn.base import clone
+from skorch.callbacks import ParamMapper
+from torch import Tensor, nn
 
-from .._typing import Estimator
-from .nets import is_net
-from .seeding import seeded
+from .._seeding import seeded
+from .._typing import Net
 
 
-def redraw_weights(clone: Estimator, original: Estimator, seed: int) -> None:
-    """Reset each module instance in a clone, which would start where the others do."""
-    # A frozen net is the same object in both.
-    theirs = {id(part) for part in original.get_params().values()}
-    for part in [clone, *clone.get_params().values()]:
-        if not is_net(part) or id(part) in theirs:
+def redraw_weights(net: Net, seed: int) -> None:
+    """Reset what a cloned net will train, which would start where the others do."""
+    if not isinstance(net.module, nn.Module):
+        return
+    with seeded(seed, {weight.device for weight in net.module.parameters()}):
+        layers = _layers_to_reset(net)
+        # Children first, as in a constructor: a parent may redraw what they drew.
+        net.module.apply(lambda layer: _reset(layer) if layer in layers else None)
+
+
+def warn_of_reset(net: Net) -> None:
+    """Say what redrawing will erase, and what it will leave alike in every member."""
+    for name, value in net.get_params_for("module").items():
+        weights = value.parameters() if isinstance(value, nn.Module) else []
+        if any(weight.requires_grad for weight in weights):
+            warnings.warn(
+                f"Every member starts with the same weights in module__{name}, "
+                "which suits only a pretrained part. Otherwise, build that part in "
+                "the module's __init__.",
+                stacklevel=2,
+            )
+    if not isinstance(net.module, nn.Module):
+        return
+    redrawn = clone(net)
+    redraw_weights(redrawn, 0)
+    after, trained = dict(redrawn.module.named_parameters()), _trained_names(net)
+    kept: list[str] = []
+    erased: list[str] = []
+    for name, weight in net.module.named_parameters():
+        if name not in trained or nn.parameter.is_lazy(weight) or _is_constant(weight):
             continue
-        if isinstance(part.module, nn.Module):
-            with seeded(seed):
-                _reset(part.module)
-        for name, value in part.get_params_for("module").items():
-            weights = value.parameters() if isinstance(value, nn.Module) else []
-            if any(weight.requires_grad for weight in weights):
-                warnings.warn(
-                    f"Every member starts with the same weights in module__{name}, "
-                    "which suits only a pretrained part. Otherwise, build that part in "
-                    "the module's __init__.",
-                    stacklevel=2,
-                )
-
-
-def _reset(module: nn.Module) -> None:
-    before = {
-        name: weight.detach().clone()
-        for name, weight in module.named_parameters()
-        if weight.requires_grad and not nn.parameter.is_lazy(weight)
-    }
-    # Children first, as in a constructor: a parent may redraw what they drew.
-    module.apply(_reset_layer)
-    after = dict(module.named_parameters())
-    kept = [
-        name
-        for name, weight in before.items()
-        if torch.equal(weight, after[name]) and weight.unique().numel() > 1
-    ]
+        if torch.equal(weight, after[name]):
+            kept.append(name)
+        elif not erased and _looks_trained(weight.detach(), name, after):
+            erased.append(name)
     if kept:
         warnings.warn(
             f"Every member starts with the same {kept[:5]}, since no reset_parameters "
             "method redraws them. Give the net the module's class, not an instance.",
             stacklevel=2,
         )
+    if erased:
+        warnings.warn(
+            f"The module's weights, such as {erased[0]}, look pretrained, and each "
+            "member redraws them. To keep a part, freeze it with requires_grad_(False) "
+            "or skorch's Freezer. To fine-tune it, give the net a class or a function "
+            "that loads it, not an instance.",
+            stacklevel=2,
+        )
 
 
-def _reset_layer(layer: nn.Module) -> None:
-    if all(weight.requires_grad for weight in layer.parameters()):
-        # Attention layers have only the private spelling.
-        for name in ("reset_parameters", "_reset_parameters"):
-            if hasattr(layer, name):
-                getattr(layer, name)()
+def _trained_names(net: Net) -> set[str]:
+    """Name the weights that the first epoch will change."""
+    weights = dict(net.module.named_parameters())
+    callbacks = clone(net).initialize_callbacks().callbacks_ if net.callbacks else []
+    if mappers := [c for _, c in callbacks if isinstance(c, ParamMapper)]:
+        with seeded(0):
+            trial = clone(net).set_params(compile=False).initialize()
+            trial.history.new_epoch()
+            for mapper in mappers:
+                mapper.on_epoch_begin(trial)
+        weights = dict(trial.module_.named_parameters())
+    groups = getattr(net, "optimizer__param_groups", [])
+    still = [pattern for pattern, options in groups if options.get("lr") == 0]
+    return {
+        name
+        for name, weight in weights.items()
+        if weight.requires_grad and not any(fnmatch(name, p) for p in still)
+    }
+
+
+def _layers_to_reset(net: Net) -> set[nn.Module]:
+    trained = _trained_names(net)
+    named = dict(net.module.named_parameters())
+    frozen = {id(weight) for name, weight in named.items() if name not in trained}
+    layers = set()
+    for layer in net.module.modules():
+        weights = set(map(id, layer.parameters()))
+        # A layer with statistics and no weights may belong to the frozen part.
+        if frozen.isdisjoint(weights) and (weights or not frozen):
+            layers.add(layer)
+    return layers
+
+
+def _reset(layer: nn.Module) -> None:
+    # Attention layers have only the private spelling.
+    for name in ("reset_parameters", "_reset_parameters"):
+        if hasattr(layer, name):
+            getattr(layer, name)()
+
+
+def _is_constant(weight: Tensor) -> bool:
+    return not weight.numel() or bool(weight.min() == weight.max())
+
+
+def _looks_trained(weight: Tensor, name: str, redrawn: dict[str, Tensor]) -> bool:
+    """Tell whether a weight has a pattern that no usual initialiser leaves."""
+    if weight.ndim < 2:
+        # It starts constant or, as a dense layer's bias, within a known bound.
+        matrix = redrawn.get(name.removesuffix("bias") + "weight")
+        if _is_constant(redrawn[name]):
+            return True
+        if not name.endswith("bias") or matrix is None or matrix.ndim < 2:
+            return False
+        return bool(weight.abs().max() > 1.001 * matrix[0].numel() ** -0.5)
+    # Independent entries keep the largest singular value near this bound.
+    corner = weight.flatten(1)[:128, :128].cpu().float()
+    corner = corner - corner.mean()
+    bound = corner.square().mean().sqrt() * sum(n**0.5 for n in corner.shape)
+    return bool(torch.linalg.matrix_norm(corner, 2) > 1.4 * bound)

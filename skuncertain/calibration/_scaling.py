@@ -9,10 +9,11 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import assert_all_finite, check_consistent_length
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from .._labels import as_labels, column_labels, encode
-from .._logits import make_finite, two_columns, warn_if_probabilities
+from .._arrays.containers import to_host
+from .._arrays.labels import as_labels, column_labels, encode
+from .._arrays.logits import make_finite, two_columns, warn_if_probabilities
+from .._arrays.validation import check_option, check_weights, count_effective_rows
 from .._typing import Array, Data
-from .._validation import check_option, check_weights, count_effective_rows
 from ._matrix import Penalty, apply_linear, fit_linear, smoothed_log_proba
 from ._temperature import best_temperature, fit_temperature
 
@@ -49,6 +50,7 @@ class BaseScaling(ABC, ClassifierMixin, BaseEstimator):
         -------
         self : object
         """
+        self.__dict__.pop("classes_", None)  # a fit that fails leaves none behind
         y = as_labels(y)
         X = self._check_logits(X, reset=True)
         check_consistent_length(X, y)
@@ -60,6 +62,7 @@ class BaseScaling(ABC, ClassifierMixin, BaseEstimator):
         return self
 
     def _check_logits(self, X: Data, reset: bool) -> Array:
+        X = to_host(X)
         if len(X.shape if hasattr(X, "shape") else np.asarray(X).shape) == 1:
             X = np.asarray(X).reshape(-1, 1)
         dtypes = [np.float64, np.float32]

@@ -2,25 +2,22 @@
 
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from sklearn.utils import check_random_state
 from sklearn.utils.parallel import Parallel, delayed
 
-from .._base import BaseWrapper, is_trained
-from .._fitting import fit_clone
-from .._labels import encode
-from .._logits import make_finite
-from .._measures import Chunk
-from .._reader import Reader, collect
-from .._splits import Split, is_holdout, make_folds, make_holdout
-from .._torch.rows import count_rows, take_rows
-from .._torch.seeding import draw_seed
+from .._arrays.blocks import Block
+from .._arrays.labels import distinct, encode, is_among
+from .._arrays.logits import make_finite
+from .._arrays.rows import take_rows
+from .._arrays.splits import Split, is_holdout, make_folds, make_holdout
+from .._base import BaseWrapper
+from .._model.fitting import Training
+from .._model.reading import Reader
+from .._seeding import draw_seed
 from .._typing import Array, Data, Estimator, RandomState
-from .._validation import check_weights
 from ._scaling import BaseScaling, MatrixScaling, TemperatureScaling
 
 
@@ -29,7 +26,6 @@ class BaseCalibrated(BaseWrapper):
 
     cv: Any
     n_jobs: int | None
-    random_state: RandomState
 
     # Like a splitter by group, ask for the groups whenever there are any.
     __metadata_request__fit: ClassVar = {"groups": True}
@@ -68,50 +64,45 @@ class BaseCalibrated(BaseWrapper):
         -------
         self : object
         """
-        estimator = self._check_estimator()
-        holdout = is_holdout(self.cv)
-        X, y = self._check_data(X, y)
-        weights = check_weights(sample_weight, len(y))
-        calibrator = self._make_calibrator(len(np.unique(y)))
-        params = self._route(y, fit_params, sample_weight=sample_weight, groups=groups)
-        rng = check_random_state(self.random_state)
-        fit = partial(
-            fit_clone, estimator, seed=draw_seed(rng), output=self.output, params=params
-        )
+        params = fit_params | {"sample_weight": sample_weight}
+        return self._check_and_fit(X, y, params, groups)
 
-        if is_trained(estimator):
-            reader = fit(X, y)
-            classes = self._classes_of(reader, y)
+    def _fit(self, training: Training, rng: np.random.RandomState) -> Reader:
+        X, y, holdout = training.X, training.y, is_holdout(self.cv)
+        calibrator = self._make_calibrator(len(distinct(y)))
+        seed = draw_seed(rng)
+        if training.template.is_trained:
+            reader = training.fit(seed)
+            classes = training.classes(reader)
             rows, logits = np.arange(len(y)), _read(reader, X, classes)
         elif holdout:
-            train, rows = make_holdout(self.cv, y, groups, rng)
-            reader = fit(X, y, rows=train)
-            classes = self._classes_of(reader, y)
-            rows, logits = _read_held_out(reader, X, y, (train, rows), classes)
+            split = make_holdout(self.cv, y, training.groups, rng)
+            reader = training.fit(seed, split[0])
+            classes = training.classes(reader)
+            rows, logits = _read_held_out(reader, X, y, split, classes)
         else:
-            folds = make_folds(self.cv, X, y, groups)
-            reader = fit(X, y)
-            classes = self._classes_of(reader, y)
+            folds = make_folds(self.cv, X, y, training.groups)
+            reader = training.fit(seed)
+            classes = training.classes(reader)
             parts = Parallel(n_jobs=self.n_jobs)(
-                delayed(_cross_fit)(fit, X, y, fold, classes) for fold in folds
+                delayed(_cross_fit)(training, seed, fold, classes) for fold in folds
             )
             rows, logits = map(np.concatenate, zip(*parts, strict=True))
 
         encode(y, classes)  # a frozen estimator must know every label
+        weights = None if training.weights is None else training.weights[rows]
         calibrator.set_params(labels=classes)
-        self.calibrator_ = calibrator.fit(logits, y[rows], weights[rows])
-        self.estimator_ = reader.model
-        self._keep(reader, y)
-        return self
+        self.calibrator_ = calibrator.fit(logits, y[rows], weights)
+        return reader
 
-    def _predict_chunks(self, X: Data) -> Iterator[Chunk]:
-        for log_proba, samples in super()._predict_chunks(X):
-            yield Chunk(self.calibrator_._log_proba(make_finite(log_proba)), samples)
+    def _predict_blocks(self, reader: Reader, X: Data) -> Iterator[Block]:
+        for block in reader.blocks(X, self.classes_):
+            log_proba = self.calibrator_._log_proba(make_finite(block.log_proba))
+            yield block._replace(log_proba=log_proba)
 
 
 def _read(reader: Reader, X: Data, classes: Array) -> Array:
-    chunks = reader.stream(X, classes)
-    return collect(chunks, count_rows(X), lambda c: make_finite(c.log_proba))[0]
+    return reader.collect(X, classes, lambda block: make_finite(block.log_proba))[0]
 
 
 def _read_held_out(
@@ -119,7 +110,7 @@ def _read_held_out(
 ) -> tuple[Array, Array]:
     """Return the held-out rows that can be calibrated on, and their logits."""
     train, held = split
-    learnt = np.isin(y[held], y[train])
+    learnt = is_among(y[held], y[train])
     if not learnt.all():
         warnings.warn(
             f"{np.sum(~learnt)} held-out rows are of a class that their split left out "
@@ -134,9 +125,10 @@ def _read_held_out(
 
 
 def _cross_fit(
-    fit: Callable[..., Reader], X: Data, y: Array, fold: Split, classes: Array
+    training: Training, seed: int, fold: Split, classes: Array
 ) -> tuple[Array, Array]:
-    return _read_held_out(fit(X, y, rows=fold[0]), X, y, fold, classes)
+    reader = training.fit_fold(seed, fold[0])
+    return _read_held_out(reader, training.X, training.y, fold, classes)
 
 
 class TemperatureCalibratedClassifier(BaseCalibrated):
@@ -194,7 +186,7 @@ class TemperatureCalibratedClassifier(BaseCalibrated):
 
     def __init__(
         self,
-        estimator: Estimator = None,
+        estimator: Estimator | None = None,
         *,
         cv: Any = 0.2,
         output: str = "auto",
@@ -251,7 +243,7 @@ class MatrixCalibratedClassifier(BaseCalibrated):
 
     def __init__(
         self,
-        estimator: Estimator = None,
+        estimator: Estimator | None = None,
         *,
         structure: str = "matrix",
         cv: Any = 0.2,

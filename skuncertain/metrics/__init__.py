@@ -9,6 +9,7 @@ from ._inference import calibration_error_interval, calibration_test
 from ._risk import aurc, risk_coverage_curve
 from ._scorers import make_ece_scorer, neg_aurc_scorer, neg_ece_scorer
 from ._smooth import smooth_calibration_error
+from ._uncertainty import uncertainty_score
 
 __all__ = [
     "aurc",
@@ -22,4 +23,5 @@ __all__ = [
     "neg_ece_scorer",
     "risk_coverage_curve",
     "smooth_calibration_error",
+    "uncertainty_score",
 ]

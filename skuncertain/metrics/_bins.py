@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from sklearn.utils import check_scalar
 
+from .._arrays.validation import are_counts, check_option
 from .._typing import Array
-from .._validation import are_counts, check_option
 from ._forecasts import Forecast
 
 

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.utils import check_array
 
-from .._labels import as_labels, column_labels, find_columns, preview
-from .._logits import are_probabilities
+from .._arrays.containers import to_host
+from .._arrays.labels import as_labels, column_labels, find_columns, preview
+from .._arrays.logits import are_probabilities
+from .._arrays.validation import check_option, check_weights
 from .._typing import Array, Data
-from .._validation import check_option, check_weights
 
 KINDS = ("auto", "positive", "top_label", "classwise")
 
@@ -34,7 +35,7 @@ def iter_forecasts(
 ) -> Iterator[Forecast]:
     """Check a metric's input, and yield its forecast, or one a class if classwise."""
     check_option(kind, "kind", KINDS)
-    y, proba = as_labels(y_true, "y_true"), _check_proba(y_proba)
+    y, proba = as_labels(y_true, "y_true"), check_proba(y_proba)
     if len(y) != len(proba):
         raise ValueError(
             f"y_true has {len(y)} rows and y_proba has {len(proba)}: found "
@@ -81,10 +82,10 @@ def one_forecast(
     return next(iter_forecasts(y_true, y_proba, kind, labels, pos_label, sample_weight))
 
 
-def _check_proba(y_proba: Data) -> Array:
+def check_proba(y_proba: Data) -> Array:
     """Return probabilities with one column, or one a class."""
     proba = check_array(
-        y_proba,
+        to_host(y_proba),
         ensure_2d=False,
         dtype=[np.float64, np.float32],
         ensure_all_finite=False,

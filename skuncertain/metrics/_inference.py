@@ -8,8 +8,8 @@ from scipy.optimize import brentq
 from scipy.stats import chi2, ncx2
 from sklearn.utils import check_random_state, check_scalar
 
+from .._arrays.validation import are_counts, check_fraction
 from .._typing import Data, RandomState
-from .._validation import are_counts, check_fraction
 from ._bins import make_bins
 from ._forecasts import one_forecast
 

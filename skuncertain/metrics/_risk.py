@@ -4,9 +4,10 @@ import numpy as np
 from scipy.special import digamma
 from sklearn.utils import check_array, check_consistent_length
 
-from .._labels import as_labels, preview
+from .._arrays.containers import to_host
+from .._arrays.labels import as_labels, preview
+from .._arrays.validation import check_weights, count_effective_rows
 from .._typing import Array, Data
-from .._validation import check_weights, count_effective_rows
 
 
 def risk_coverage_curve(
@@ -93,7 +94,10 @@ def find_errors(y_true: Data, y_pred: Data) -> Array:
 
 def check_uncertainty(uncertainty: Data, n_rows: int) -> Array:
     values = check_array(
-        uncertainty, ensure_2d=False, dtype=np.float64, input_name="uncertainty"
+        to_host(uncertainty),
+        ensure_2d=False,
+        dtype=np.float64,
+        input_name="uncertainty",
     )
     if values.shape not in [(n_rows,), (n_rows, 1)]:
         raise ValueError(

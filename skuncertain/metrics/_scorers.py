@@ -11,23 +11,26 @@ from typing import Any, Self
 import numpy as np
 from sklearn.utils.metadata_routing import MetadataRequest
 
-from .._compose import final_step
-from .._labels import as_labels, find_columns
+from .._arrays.containers import is_dataset
+from .._arrays.labels import as_labels, find_columns
+from .._arrays.rows import dataset_targets
+from .._model.description import describe
 from .._predict import predict_all, review_measure
-from .._torch.nets import declared_labels, is_net
-from .._torch.rows import dataset_targets, is_dataset
-from .._typing import Array, Data, Estimator
+from .._typing import Array, Classifier, Data
 from ._errors import expected_calibration_error
 from ._risk import aurc
 
 
-def predict_with_labels(estimator: Estimator, X: Data) -> tuple[Array, Array]:
+def predict_with_labels(estimator: Classifier, X: Data) -> tuple[Array, Array]:
     """Return an estimator's probabilities, and the label of each column."""
     proba = estimator.predict_proba(X)
-    final = final_step(estimator)
-    if is_net(final) and declared_labels(final) is None:
-        return proba, np.arange(proba.shape[1])  # its classes_ omits unseen outputs
-    return proba, estimator.classes_
+    model = describe(estimator)
+    if not model.is_net:
+        return proba, estimator.classes_
+    from .._torch.nets import declared_labels
+
+    labels = declared_labels(model.final)  # its classes_ omits unseen outputs
+    return proba, np.arange(proba.shape[1]) if labels is None else labels
 
 
 class Scorer:
@@ -39,7 +42,7 @@ class Scorer:
         self._weight_request: bool | str | None = None
 
     def __call__(
-        self, estimator: Estimator, X: Data, y: Data = None, sample_weight: Data = None
+        self, estimator: Classifier, X: Data, y: Data = None, sample_weight: Data = None
     ) -> float:
         y = dataset_targets(X) if y is None and is_dataset(X) else y
         return -self._loss(
@@ -68,7 +71,11 @@ class Scorer:
 
 
 def _calibration_loss(
-    estimator: Estimator, X: Data, y: Data, metric: Callable[..., float], **options: Any
+    estimator: Classifier,
+    X: Data,
+    y: Data,
+    metric: Callable[..., float],
+    **options: Any,
 ) -> float:
     proba, labels = predict_with_labels(estimator, X)
     return metric(y, proba, labels=labels, **options)
@@ -114,7 +121,7 @@ def make_ece_scorer(
     return Scorer(_calibration_loss, metric=metric, **options)
 
 
-def _log_loss(estimator: Estimator, X: Data, y: Data, sample_weight: Data) -> float:
+def _log_loss(estimator: Classifier, X: Data, y: Data, sample_weight: Data) -> float:
     """Return scikit-learn's log loss, also where a fold lacks a class."""
     proba, labels = predict_with_labels(estimator, X)
     true = find_columns(as_labels(y), np.asarray(labels))
@@ -123,7 +130,7 @@ def _log_loss(estimator: Estimator, X: Data, y: Data, sample_weight: Data) -> fl
     return float(np.average(losses, weights=sample_weight))
 
 
-def _aurc(estimator: Estimator, X: Data, y: Data, sample_weight: Data) -> float:
+def _aurc(estimator: Classifier, X: Data, y: Data, sample_weight: Data) -> float:
     result = predict_all(estimator, X, review_measure(estimator))
     return aurc(y, result.labels, result.uncertainty, sample_weight=sample_weight)
 

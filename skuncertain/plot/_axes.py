@@ -2,7 +2,7 @@
 
 from typing import Any, TypeAlias
 
-from .._validation import import_optional
+from .._arrays.validation import import_optional
 
 Axes: TypeAlias = Any  # matplotlib is optional
 

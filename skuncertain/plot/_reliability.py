@@ -5,9 +5,9 @@ from typing import Any, Self
 import numpy as np
 from scipy.stats import binom
 
-from .._compose import final_step
-from .._typing import Array, Data, Estimator
-from .._validation import check_fraction
+from .._arrays.validation import check_fraction
+from .._model.description import describe
+from .._typing import Array, Classifier, Data
 from ..metrics._bins import make_bins
 from ..metrics._errors import mean_gap
 from ..metrics._forecasts import one_forecast
@@ -15,6 +15,7 @@ from ..metrics._scorers import predict_with_labels
 from ._axes import Axes, get_axes, legend_entry, probability_label
 
 _STRIP = "_row_counts"
+_MOST_ROWS = 1e9  # here a band is thinner than any line; far beyond, SciPy hangs
 
 
 class ReliabilityDisplay:
@@ -149,7 +150,7 @@ class ReliabilityDisplay:
         check_fraction(confidence_level, "confidence_level")
         forecast = one_forecast(y_true, y_proba, kind, labels, pos_label, sample_weight)
         bins = make_bins(forecast, n_bins, strategy)
-        size = np.rint(bins.size)
+        size = np.rint(bins.size).clip(max=_MOST_ROWS)
         display = cls(
             prob_pred=bins.proba,
             prob_true=bins.frequency,
@@ -164,7 +165,7 @@ class ReliabilityDisplay:
 
     @classmethod
     def from_estimator(
-        cls, estimator: Estimator, X: Data, y: Data, **kwargs: Any
+        cls, estimator: Classifier, X: Data, y: Data, **kwargs: Any
     ) -> Self:
         """Plot a fitted classifier on rows that it was not fitted on.
 
@@ -184,7 +185,7 @@ class ReliabilityDisplay:
         display : ReliabilityDisplay
         """
         proba, labels = predict_with_labels(estimator, X)
-        kwargs.setdefault("name", type(final_step(estimator)).__name__)
+        kwargs.setdefault("name", type(describe(estimator).final).__name__)
         return cls.from_predictions(y, proba, labels=labels, **kwargs)
 
 

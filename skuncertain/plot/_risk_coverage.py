@@ -4,9 +4,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from .._compose import final_step
+from .._model.description import describe
 from .._predict import predict_all, review_measure
-from .._typing import Array, Data, Estimator
+from .._typing import Array, Data, Estimator, Measure
 from ..metrics._risk import aurc, risk_coverage_curve
 from ._axes import Axes, get_axes, legend_entry
 
@@ -117,7 +117,7 @@ class RiskCoverageDisplay:
         X: Data,
         y: Data,
         *,
-        measure: str = "auto",
+        measure: Measure = "auto",
         **kwargs: Any,
     ) -> Self:
         """Plot a fitted classifier on rows that it was not fitted on.
@@ -134,5 +134,5 @@ class RiskCoverageDisplay:
         display : RiskCoverageDisplay
         """
         result = predict_all(estimator, X, review_measure(estimator, measure))
-        kwargs.setdefault("name", type(final_step(estimator)).__name__)
+        kwargs.setdefault("name", type(describe(estimator).final).__name__)
         return cls.from_predictions(y, result.labels, result.uncertainty, **kwargs)

@@ -4,9 +4,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from .._arrays.validation import check_option
+from .._model.description import describe
 from .._predict import predict_all, review_measure
-from .._typing import Array, Data, Estimator
-from .._validation import check_option
+from .._typing import Array, Data, Estimator, Measure
 from ..metrics._forecasts import one_forecast
 from ..metrics._risk import check_uncertainty, find_errors
 from ._axes import Axes, as_typed, get_axes, probability_label
@@ -160,7 +161,7 @@ class UncertaintyDisplay:
         X: Data,
         y: Data,
         *,
-        measure: str = "auto",
+        measure: Measure = "auto",
         **kwargs: Any,
     ) -> Self:
         """Plot a fitted classifier on rows that it was not fitted on.
@@ -173,7 +174,7 @@ class UncertaintyDisplay:
             Rows in any form that it takes.
         y : array-like of shape (n_samples,)
             True labels.
-        measure : str, default="auto"
+        measure : str or callable, default="auto"
             As in :func:`skuncertain.predict_uncertainty`, but for a
             `SelectiveClassifier` "auto" is its own measure.
         **kwargs : dict
@@ -185,7 +186,11 @@ class UncertaintyDisplay:
         """
         measure = review_measure(estimator, measure)
         result = predict_all(estimator, X, measure)
-        kwargs.setdefault("name", measure.replace("_", " ").capitalize())
+        if measure == "review":
+            measure = describe(estimator).final.measure_
+        name = measure if isinstance(measure, str) else getattr(measure, "__name__", "")
+        if name.isidentifier():
+            kwargs.setdefault("name", name.replace("_", " ").capitalize())
         return cls.from_predictions(
             y,
             result.proba,

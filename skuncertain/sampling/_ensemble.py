@@ -1,25 +1,27 @@
 """Deep ensembles."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from numbers import Integral
-from typing import Any, Self
 
 import numpy as np
+from joblib.parallel import get_active_backend
 from scipy.special import logsumexp
-from sklearn.base import clone
-from sklearn.utils import check_random_state, check_scalar
+from sklearn.utils import check_scalar
 from sklearn.utils.parallel import Parallel, delayed
 from tqdm import tqdm
 
-from .._base import BaseWrapper, is_trained
-from .._fitting import fit_clone, random_state_keys
-from .._labels import encode
-from .._measures import CHUNK_VALUES, Chunk
-from .._reader import Reader, collect
-from .._torch.rows import count_rows, iter_blocks, spread_rows, take_rows
-from .._torch.seeding import draw_seed
-from .._torch.transport import Parcel
-from .._torch.weights import redraw_weights
+from .._arrays.blocks import BLOCK_VALUES, Block, samples_by_row
+from .._arrays.labels import encode
+from .._arrays.rows import iter_runs, take_few
+from .._base import BaseWrapper
+from .._model.description import Description, describe
+from .._model.fitting import Training, params_named
+from .._model.inspection import check_rows_apart
+from .._model.reading import Reader
+from .._model.trainee import clone_apart
+from .._model.transport import Parcel
+from .._seeding import draw_seed
 from .._typing import Array, Data, Estimator, RandomState
 
 
@@ -35,9 +37,10 @@ class DeepEnsembleClassifier(BaseWrapper):
     estimator : estimator, default=None
         A skorch classifier, a sampler, any classifier with `predict_proba`, or a
         `Pipeline` that ends in one. `None` means :class:`MLPNet`. Each member gets its
-        own value for every `random_state` in it. If the net holds a module instance,
-        each member's copy has its trainable layers reset; to start from pretrained
-        weights, give the net a class that loads them.
+        own value for every `random_state`, `seed` and `random_seed` in it, and keeps
+        its checkpoints in a subfolder. If the net holds a module instance, each
+        member's copy has its trainable layers reset; to keep pretrained weights,
+        freeze them, or give the net a function that loads them.
     n_estimators : int, default=5
         Number of members, at least 2.
     output : {"auto", "logits", "proba", "log_proba"}, default="auto"
@@ -74,11 +77,12 @@ class DeepEnsembleClassifier(BaseWrapper):
     (3, 150, 3)
     """
 
-    _learns = False
+    _is_sampler = True
+    _learns_from_rows = False
 
     def __init__(
         self,
-        estimator: Estimator = None,
+        estimator: Estimator | None = None,
         *,
         n_estimators: int = 5,
         output: str = "auto",
@@ -93,90 +97,80 @@ class DeepEnsembleClassifier(BaseWrapper):
         self.random_state = random_state
         self.verbose = verbose
 
-    def fit(self, X: Data, y: Data = None, **fit_params: Any) -> Self:
-        """Train the members, and check that they differ.
-
-        Parameters
-        ----------
-        X : array-like, sparse matrix, frame or dict
-            Rows in any form that the estimator takes.
-        y : array-like of shape (n_samples,)
-            Labels.
-        **fit_params : dict
-            Passed to each member's `fit`.
-
-        Returns
-        -------
-        self : object
-        """
+    def _check_params(self, template: Description) -> None:
         check_scalar(self.n_estimators, "n_estimators", Integral, min_val=2)
         check_scalar(self.verbose, "verbose", Integral, min_val=0)
-        estimator = self._check_estimator()
-        X, y = self._check_data(X, y)
-        params = self._route(y, fit_params)
-        rng = check_random_state(self.random_state)
-        fits = Parallel(n_jobs=self.n_jobs, return_as="generator")(
-            delayed(_fit_member)(estimator, X, y, draw_seed(rng), self.output, params)
-            for _ in range(self.n_estimators)
+
+    def _fit(self, training: Training, rng: np.random.RandomState) -> Reader:
+        for net in training.template.nets:
+            from .._torch.weights import warn_of_reset
+
+            warn_of_reset(net)
+        is_lazy = get_active_backend()[0].supports_return_generator
+        fits = Parallel(self.n_jobs, return_as="generator" if is_lazy else "list")(
+            delayed(_fit_member)(training, number, draw_seed(rng))
+            for number in range(self.n_estimators)
         )
         bar = tqdm(fits, total=self.n_estimators, unit="fit", disable=not self.verbose)
-        readers = [parcel.value for parcel in bar]
+        members = [parcel.value for parcel in bar]
+        self.estimators_ = [member.model for member in members]
 
-        classes = self._classes_of(readers[0], y)
-        encode(y, classes)  # a frozen net must know every label
-        few = take_rows(X, spread_rows(len(y), 100))
-        samples = [_read(reader, few, classes)[1] for reader in readers]
-        if all(np.allclose(other, samples[0], 1e-6, 1e-9) for other in samples[1:]):
-            cause = (
-                "A frozen estimator cannot be trained again."
-                if is_trained(estimator)
-                else "Its training must be random: use a net that fixes no seed of "
-                "its own, or a classifier whose random_state matters."
-            )
-            raise ValueError(
-                "The members came out identical, so they add no uncertainty. " + cause
-            )
+        reader = training.inspect(members[0])
+        check_rows_apart(reader, training.X)
+        classes = training.classes(reader)
+        encode(training.y, classes)  # a frozen net must know every label
+        _, samples = self._read_members(reader, take_few(training.X, 100), classes)
+        _check_members_differ(samples, training.template)
         self.n_passes_ = sum(map(len, samples))
-        self.estimators_ = [reader.model for reader in readers]
-        self._keep(readers[0], y)
-        return self
+        return reader
 
-    def _has_samples(self) -> bool:
-        return True
-
-    def _inner(self) -> Estimator:
-        return self.estimators_[0]
-
-    def _predict_chunks(self, X: Data) -> Iterator[Chunk]:
-        size = 4 * CHUNK_VALUES // (self.n_passes_ * len(self.classes_))
-        for block in iter_blocks(X, max(size, 1)):
-            log_proba, samples = zip(
-                *(
-                    _read(self._reader(m), block, self.classes_)
-                    for m in self.estimators_
-                ),
-                strict=True,
-            )
+    def _predict_blocks(self, reader: Reader, X: Data) -> Iterator[Block]:
+        size = 4 * BLOCK_VALUES // (self.n_passes_ * len(self.classes_))
+        for rows in iter_runs(X, max(size, 1)):
+            log_proba, samples = self._read_members(reader, rows, self.classes_)
             mean = logsumexp(log_proba, axis=0) - np.log(len(log_proba))
-            yield Chunk(mean, np.concatenate(samples))
+            yield Block(mean, np.concatenate(samples))
+
+    def _read_members(
+        self, reader: Reader, X: Data, classes: Array
+    ) -> tuple[list[Array], list[Array]]:
+        """Return each member's log-probabilities, and its samples or its one sample."""
+        results = [
+            reader._replace(description=describe(member)).collect(
+                X, classes, lambda block: block.log_proba, samples_by_row
+            )
+            for member in self.estimators_
+        ]
+        return [r[0] for r in results], [r[1].swapaxes(0, 1) for r in results]
 
 
-def _fit_member(
-    estimator: Estimator, X: Data, y: Array, seed: int, output: str, params: Any
-) -> Parcel:
-    member = clone(estimator)
-    member.set_params(**dict.fromkeys(random_state_keys(member)))
-    redraw_weights(member, estimator, seed + 1)
-    return Parcel(fit_clone(member, X, y, seed=seed, output=output, params=params))
+def _fit_member(training: Training, number: int, seed: int) -> Parcel:
+    member = clone_apart(training.template)
+    member.set_params(**dict.fromkeys(params_named(member, "random_state")))
+    # Unlike a random_state, these may not take None.
+    others = params_named(member, "seed", "random_seed")
+    member.set_params(**dict.fromkeys(others, seed))
+    for net in describe(member).nets:
+        from .._torch.checkpoints import nest_checkpoints
+        from .._torch.weights import redraw_weights
+
+        redraw_weights(net, seed + 1)
+        nest_checkpoints(net, f"member_{number}")
+    return Parcel(replace(training, template=describe(member)).fit_clone(seed))
 
 
-def _read(reader: Reader, X: Data, classes: Array) -> tuple[Array, Array]:
-    """Return a member's log-probabilities, and its samples or else its one sample."""
-
-    def by_row(chunk: Chunk) -> Array:
-        samples = chunk.proba[None] if chunk.samples is None else chunk.samples
-        return samples.swapaxes(0, 1)
-
-    chunks = reader.stream(X, classes)
-    log_proba, samples = collect(chunks, count_rows(X), lambda c: c.log_proba, by_row)
-    return log_proba, samples.swapaxes(0, 1)
+def _check_members_differ(samples: list[Array], template: Description) -> None:
+    first, *others = samples
+    if all(
+        s.shape == first.shape and np.allclose(s, first, 1e-6, 1e-9) for s in others
+    ):
+        cause = (
+            "A frozen estimator cannot be trained again."
+            if template.is_trained
+            else "Its training must be random. If its code fixes a seed, remove that "
+            "or make it a parameter named random_state. If it has no randomness, "
+            "resample the rows with scikit-learn's BaggingClassifier."
+        )
+        raise ValueError(
+            "The members came out identical, so they add no uncertainty. " + cause
+        )

@@ -3,23 +3,25 @@
 import warnings
 from collections.abc import Iterator
 from numbers import Integral
-from typing import Any, Self
+from typing import TYPE_CHECKING
 
 import numpy as np
-from sklearn.utils import check_random_state, check_scalar
+from sklearn.utils import check_scalar
 from tqdm import tqdm
 
-from .._base import NESTING_ORDER, BaseWrapper, is_trained
-from .._compose import final_step, transform
-from .._fitting import fit_clone
-from .._labels import encode
-from .._measures import Chunk, average_passes
-from .._reader import Reader, iter_transformed
-from .._torch.nets import is_net, to_logits
-from .._torch.passes import Passes
-from .._torch.rows import count_rows, spread_rows, take_rows
-from .._torch.seeding import draw_seed
+from .._arrays.blocks import Block, average_passes, samples_by_row
+from .._arrays.labels import encode
+from .._arrays.rows import count_rows
+from .._base import NESTING_ORDER, BaseWrapper
+from .._model.description import Description
+from .._model.fitting import Training
+from .._model.inspection import answers_each_row_alone
+from .._model.reading import Reader
+from .._seeding import draw_seed, seeded
 from .._typing import Array, Data, Estimator, RandomState
+
+if TYPE_CHECKING:
+    from .._torch.dropout.passes import Passes
 
 MAX_PASSES = 10_000
 
@@ -29,7 +31,7 @@ class MCDropoutClassifier(BaseWrapper):
 
     A pass is one sampled network (Gal and Ghahramani, 2016). Its masks are fixed at
     fit and shared by all rows, so a row's result depends neither on the other rows nor
-    on the call. Normalisation layers stay in evaluation mode, and the net is not
+    on the call. Whatever else training mode does stays off, and the net is not
     changed.
 
     Parameters
@@ -75,11 +77,12 @@ class MCDropoutClassifier(BaseWrapper):
     (150,)
     """
 
-    _learns = False
+    _is_sampler = True
+    _learns_from_rows = _needs_labels = False
 
     def __init__(
         self,
-        estimator: Estimator = None,
+        estimator: Estimator | None = None,
         *,
         n_passes: int = 20,
         output: str = "auto",
@@ -92,86 +95,66 @@ class MCDropoutClassifier(BaseWrapper):
         self.random_state = random_state
         self.verbose = verbose
 
-    def fit(self, X: Data, y: Data = None, **fit_params: Any) -> Self:
-        """Train the net, fix the masks, and check that the passes differ.
-
-        Parameters
-        ----------
-        X : array-like, sparse matrix, frame or dict
-            Training rows. A frozen net needs only a few, and takes a Dataset too.
-        y : array-like of shape (n_samples,), default=None
-            Labels. Optional for a frozen net.
-        **fit_params : dict
-            Passed to the estimator's `fit`.
-
-        Returns
-        -------
-        self : object
-        """
+    def _check_params(self, template: Description) -> None:
         check_scalar(self.n_passes, "n_passes", Integral, min_val=2, max_val=MAX_PASSES)
         check_scalar(self.verbose, "verbose", Integral, min_val=0)
-        if not is_net(final := final_step(self._template())):
+        if not template.is_net:
             raise TypeError(
                 "MC dropout needs a skorch classifier, or a Pipeline that ends in one; "
-                f"got {type(final).__name__}. {NESTING_ORDER}"
+                f"got {type(template.final).__name__}. {NESTING_ORDER}"
             )
-        estimator = self._check_estimator()
-        X, y = self._check_data(X, y, needs_y=not is_trained(estimator))
-        rng = check_random_state(self.random_state)
+
+    def _fit(self, training: Training, rng: np.random.RandomState) -> Reader:
         self.seed_, self.n_passes_ = draw_seed(rng), int(self.n_passes)
-        reader = fit_clone(
-            estimator,
-            X,
-            y,
-            seed=draw_seed(rng),
-            output=self.output,
-            params=self._route(y, fit_params),
-        )
-        if y is not None:
-            encode(y, reader.labels)  # a frozen net must know every label
-        self._check_passes(reader, X)
-        self.estimator_ = reader.model
-        self._keep(reader, y)
-        return self
+        reader = training.inspect(training.fit_clone(draw_seed(rng)))
+        if reader.source == "sample_proba":  # the passes replace the net's own samples
+            reader = reader._replace(source="module")
+        if training.y is not None:
+            encode(training.y, training.classes(reader))  # a frozen net must know them
+        with seeded(0):  # trying training mode may draw
+            self._check_passes(reader, training.X)
+        return reader
 
     def _check_passes(self, reader: Reader, X: Data) -> None:
         """Refuse passes that are all the same, and warn of any that are unsound."""
-        passes = Passes(final_step(reader.model), self.seed_, self.n_passes_)
+        passes, spreads = self._passes(reader), []
 
-        def sample(rows: Array) -> Array:
-            outputs = passes.iterate(transform(reader.model, take_rows(X, rows)))
-            logits = [to_logits(raw, str(reader.output)) for raw in outputs]
-            return np.concatenate(logits, axis=1)
+        def predict_proba(rows: Data) -> Array:
+            logits = np.concatenate(list(_iter_logits(reader, passes, rows)), axis=1)
+            spreads.append(not np.allclose(logits, logits[0], rtol=1e-6, atol=1e-7))
+            return samples_by_row(average_passes(logits))
 
-        rows = spread_rows(count_rows(X), 16)
-        logits = sample(rows)
-        if np.allclose(logits, logits[0], rtol=1e-6, atol=1e-7):
+        is_steady = answers_each_row_alone(predict_proba, X)
+        caveats = sorted(passes.caveats)
+        if not any(spreads):
             raise ValueError(
                 "All passes gave the same output, so every uncertainty would be zero. "
                 "The module needs dropout with 0 < p < 1 that acts in training mode "
                 "and reaches the output; a one-layer LSTM or GRU ignores its `dropout`."
-                + "".join(f" {caveat}" for caveat in sorted(passes.caveats))
+                + "".join(f" {caveat}" for caveat in caveats)
             )
-        together = average_passes(logits[:, ::-2]).proba
-        if not np.allclose(
-            together, average_passes(sample(rows[::-2].copy())).proba, atol=5e-3
-        ):
-            passes.caveats.add(
-                "A row's result depends on the other rows or on the call. The module "
-                "uses statistics of the batch, or random numbers from outside torch."
+        if not is_steady:
+            caveats.append(
+                "A row's result depends on the other rows or on the call. Even in "
+                "evaluation mode, the module uses statistics of the batch, state kept "
+                "between calls, or random numbers from outside torch."
             )
-        for caveat in sorted(passes.caveats):
-            warnings.warn(caveat, stacklevel=3)
+        for caveat in caveats:
+            warnings.warn(caveat, stacklevel=5)
 
-    def _has_samples(self) -> bool:
-        return True
+    def _passes(self, reader: Reader) -> "Passes":
+        from .._torch.dropout.passes import Passes
 
-    def _predict_chunks(self, X: Data) -> Iterator[Chunk]:
-        reader = self._reader(self.estimator_)
-        passes = Passes(final_step(self.estimator_), self.seed_, self.n_passes_)
+        net, output = reader.description.final, str(reader.output)
+        return Passes(net, output, reader.source, self.seed_, self.n_passes_)
+
+    def _predict_blocks(self, reader: Reader, X: Data) -> Iterator[Block]:
         with tqdm(total=count_rows(X), unit="row", disable=not self.verbose) as bar:
-            for block in iter_transformed(self.estimator_, X):
-                for raw in passes.iterate(block):
-                    logits = to_logits(raw, str(self.output_))
-                    yield average_passes(reader.arrange(logits, self.classes_, -np.inf))
-                    bar.update(raw.shape[1])
+            for logits in _iter_logits(reader, self._passes(reader), X):
+                yield average_passes(reader.arrange(logits, self.classes_, -np.inf))
+                bar.update(logits.shape[1])
+
+
+def _iter_logits(reader: Reader, passes: "Passes", X: Data) -> Iterator[Array]:
+    for rows in reader.iter_transformed(X):
+        yield from passes.iter_logits(rows)

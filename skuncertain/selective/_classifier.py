@@ -1,21 +1,24 @@
 """A classifier that says which of its predictions need a person."""
 
 import warnings
+from collections.abc import Iterator
+from functools import cache, partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from sklearn.utils import check_random_state
 
-from .._base import BaseWrapper, is_trained
-from .._fitting import fit_clone
-from .._labels import encode, find_columns, preview
-from .._measures import Chunk, get_measure, resolve_measure
-from .._reader import collect, has_samples
-from .._splits import is_holdout, make_holdout
-from .._torch.rows import take_rows
-from .._torch.seeding import draw_seed
-from .._typing import Array, Data, Estimator, RandomState
-from .._validation import check_fraction
+from .._arrays.blocks import Block
+from .._arrays.labels import encode, find_columns, preview
+from .._arrays.measures import reducer_of
+from .._arrays.rows import take_rows
+from .._arrays.splits import is_holdout, make_holdout
+from .._arrays.validation import check_fraction
+from .._base import BaseWrapper
+from .._model.description import Description
+from .._model.fitting import Training
+from .._model.reading import Reader
+from .._seeding import draw_seed
+from .._typing import Array, Data, Estimator, Measure, RandomState
 from ._thresholds import threshold_for_budget, threshold_for_promise
 
 
@@ -39,8 +42,9 @@ class SelectiveClassifier(BaseWrapper):
         this. It holds for rows drawn independently, like the calibration rows.
     confidence_level : float, default=0.9
         The probability, over draws of the calibration rows, that `max_error` holds.
-    measure : str, default="least_confidence"
-        The uncertainty to decide by; see :meth:`predict_uncertainty`.
+    measure : str or callable, default="least_confidence"
+        The uncertainty to decide by; see :meth:`predict_uncertainty`, where
+        `measure="review"` then returns it.
     cv : float, default=0.2
         The share of rows held out for the threshold: of each class for a budget, and
         at random for a promise. A frozen estimator uses all rows, which must be new to
@@ -55,7 +59,7 @@ class SelectiveClassifier(BaseWrapper):
     threshold_ : float
         The largest uncertainty, by `measure_`, that is accepted. It is `-inf` if no
         row is.
-    measure_ : str
+    measure_ : str or callable
         The measure, with "auto" resolved.
     estimator_ : estimator
         The trained estimator.
@@ -82,15 +86,17 @@ class SelectiveClassifier(BaseWrapper):
 
     # Like a splitter by group, ask for the groups whenever there are any.
     __metadata_request__fit: ClassVar = {"groups": True}
+    _measures = ("review",)
+    _columns: ClassVar = {"accepted": bool}
 
     def __init__(
         self,
-        estimator: Estimator = None,
+        estimator: Estimator | None = None,
         *,
         review_fraction: float = 0.2,
         max_error: float | None = None,
         confidence_level: float = 0.9,
-        measure: str = "least_confidence",
+        measure: Measure = "least_confidence",
         cv: float = 0.2,
         output: str = "auto",
         random_state: RandomState = None,
@@ -125,31 +131,40 @@ class SelectiveClassifier(BaseWrapper):
         -------
         self : object
         """
-        estimator = self._check_estimator()
-        self._check_options(estimator, groups, fit_params)
-        X, y = self._check_data(X, y)
-        params = self._route(y, fit_params, groups=groups)
-        rng = check_random_state(self.random_state)
-        if is_trained(estimator):
-            train, X_held, y_held = None, X, y
+        return self._check_and_fit(X, y, fit_params, groups)
+
+    def _check_params(self, template: Description) -> None:
+        if self.max_error is None:
+            check_fraction(self.review_fraction, "review_fraction")
         else:
+            check_fraction(self.max_error, "max_error")
+        check_fraction(self.confidence_level, "confidence_level")
+        template.resolve(self.measure)
+        if not is_holdout(self.cv):
+            raise ValueError(
+                f"cv must be a float, the share of rows to hold out; got {self.cv!r}. "
+                "Folds would need a refit, which the threshold does not carry over to. "
+                "For a split of your own, train first and use FrozenEstimator."
+            )
+
+    def _fit(self, training: Training, rng: np.random.RandomState) -> Reader:
+        self._warn_of_limits(training)
+        train, X, y = None, training.X, training.y
+        if not training.template.is_trained:
             # A promise needs rows that are like new ones, unseen classes included.
             stratify = self.max_error is None
-            train, held = make_holdout(self.cv, y, groups, rng, stratify)
-            X_held, y_held = take_rows(X, held), y[held]
-        seed = draw_seed(rng)
-        reader = fit_clone(
-            estimator, X, y, rows=train, seed=seed, output=self.output, params=params
-        )
+            train, held = make_holdout(self.cv, y, training.groups, rng, stratify)
+            X, y = take_rows(X, held), y[held]
+        reader = training.fit(draw_seed(rng), train)
 
-        classes = self._classes_of(reader, y)
-        true = _true_columns(y_held, classes)
-        self.measure_ = resolve_measure(self.measure, has_samples(reader.model))
-        predicted, uncertainty = collect(
-            reader.stream(X_held, classes),
-            len(true),
-            lambda chunk: chunk.log_proba.argmax(axis=1),
-            self._uncertainty,
+        classes = training.classes(reader)
+        true = _true_columns(y, classes)
+        self.measure_ = reader.description.resolve(self.measure)
+        predicted, uncertainty = reader.collect(
+            X,
+            classes,
+            lambda block: block.log_proba.argmax(axis=1),
+            reducer_of(self.measure_),
         )
         if self.max_error is None:
             self.threshold_ = threshold_for_budget(uncertainty, self.review_fraction)
@@ -161,36 +176,20 @@ class SelectiveClassifier(BaseWrapper):
                 self.confidence_level,
                 rng,
             )
-        self.estimator_ = reader.model
-        self._keep(reader, y)
-        return self
+        return reader
 
-    def _check_options(
-        self, estimator: Estimator, groups: Data, fit_params: dict[str, Any]
-    ) -> None:
-        if self.max_error is None:
-            check_fraction(self.review_fraction, "review_fraction")
-        else:
-            check_fraction(self.max_error, "max_error")
-        check_fraction(self.confidence_level, "confidence_level")
-        resolve_measure(self.measure, has_samples(estimator))
-        if not is_holdout(self.cv):
-            raise ValueError(
-                f"cv must be a float, the share of rows to hold out; got {self.cv!r}. "
-                "Folds would need a refit, which the threshold does not carry over to. "
-                "For a split of your own, train first and use FrozenEstimator."
-            )
-        if groups is not None and self.max_error is not None:
+    def _warn_of_limits(self, training: Training) -> None:
+        if training.groups is not None and self.max_error is not None:
             warnings.warn(
                 "max_error is promised for independent rows. If the rows of a group "
                 "tend to be wrong together, it fails more often than confidence_level "
                 "says. To keep it, calibrate a frozen model on one row of each group.",
-                stacklevel=3,
+                stacklevel=5,
             )
-        if fit_params.get("sample_weight") is not None:
+        if training.weights is not None:
             warnings.warn(
                 "The threshold does not take sample_weight: it counts every row once.",
-                stacklevel=3,
+                stacklevel=5,
             )
 
     def accept(self, X: Data) -> Array:
@@ -206,13 +205,16 @@ class SelectiveClassifier(BaseWrapper):
         accepted : ndarray of shape (n_samples,) and dtype bool
             False for the rows to review.
         """
-        return self._collect(X, self._accepts)[0]
+        return self._predict_score(X, "accepted")
 
-    def _uncertainty(self, chunk: Chunk) -> Array:
-        return get_measure(self.measure_, has_samples=True)(chunk)
+    def _predict_blocks(self, reader: Reader, X: Data) -> Iterator[Block]:
+        return map(self._review, reader.blocks(X, self.classes_))
 
-    def _accepts(self, chunk: Chunk) -> Array:
-        return self._uncertainty(chunk) <= self.threshold_
+    def _review(self, block: Block) -> Block:
+        review = cache(partial(reducer_of(self.measure_), block))
+        return block.with_scores(
+            review=review, accepted=lambda: review() <= self.threshold_
+        )
 
 
 def _true_columns(y: Array, classes: Array) -> Array:
@@ -224,6 +226,6 @@ def _true_columns(y: Array, classes: Array) -> Array:
         warnings.warn(
             "y has labels that the model does not know, so their rows count as errors: "
             f"{preview(np.unique(y[columns < 0]))}.",
-            stacklevel=3,
+            stacklevel=5,
         )
     return columns

@@ -23,13 +23,15 @@ from .._typing import Array
 _N_STARTS = 3
 # Rounding moves a row's uncertainty by less than this share of it.
 _ROUNDING = 1e-5
+# Among dense scores no gap is that wide. This share of the rows may lie so close.
+_NEAR_THRESHOLD = 1e-3
 
 
 def threshold_for_budget(uncertainty: Array, review_fraction: float) -> float:
     """Return the threshold that sends the closest share of the rows to review."""
     values = np.sort(uncertainty)
     n_rows = len(values)
-    cuts = 1 + np.flatnonzero(_is_gap(values[:-1], values[1:]))
+    cuts = 1 + np.flatnonzero(_is_safe(values, values[:-1], values[1:]))
     accepted = np.concatenate([[0], cuts, [n_rows]])
     thresholds = [-np.inf, *(values[cuts - 1] + values[cuts]) / 2, np.inf]
     misses = np.abs(1 - accepted / n_rows - review_fraction)
@@ -39,7 +41,7 @@ def threshold_for_budget(uncertainty: Array, review_fraction: float) -> float:
             f"Many rows have the same uncertainty, so the closest to review_fraction="
             f"{review_fraction} is {1 - accepted[best] / n_rows:.0%} of them. Use a "
             "model or a measure with fewer ties.",
-            stacklevel=3,
+            stacklevel=5,
         )
     return float(thresholds[best])
 
@@ -67,21 +69,34 @@ def threshold_for_promise(
     pvalues = binom.cdf(errors[accepted], accepted, max_error)
 
     rejected = _fall_back(pvalues, np.searchsorted(edges, starts), level)
-    usable = np.flatnonzero(rejected & _is_gap(edges, ends))
+    # Rounding must not carry the threshold to a hypothesis that stands.
+    first_near, last_near = _near(edges, edges, ends)
+    standing = np.append(0, np.cumsum(~rejected))
+    is_shown = standing[last_near] == standing[np.maximum(first_near - 1, 0)]
+    usable = np.flatnonzero(rejected & is_shown & _is_safe(values, edges, ends))
     if len(usable):
         return float((edges[usable[-1]] + ends[usable[-1]]) / 2)
     warnings.warn(
         f"No threshold keeps the error at most {max_error} with confidence "
         f"{confidence_level} on {n_rows} calibration rows, so no row is accepted. "
         + _advice(accepted, errors[accepted], n_rows, max_error, level, fewest),
-        stacklevel=3,
+        stacklevel=5,
     )
     return -np.inf
 
 
-def _is_gap(low: Array, high: Array) -> Array:
+def _near(values: Array, low: Array, high: Array) -> tuple[Array, Array]:
+    """Return the range of sorted values that could be rounded across each midpoint."""
+    middle = (low + high) / 2
+    reach = np.where(np.isfinite(middle), np.abs(middle), 0) * _ROUNDING / 2
+    first = np.searchsorted(values, middle - reach)
+    return first, np.searchsorted(values, middle + reach, side="right")
+
+
+def _is_safe(values: Array, low: Array, high: Array) -> Array:
     """Tell where a threshold can lie without rounding moving a tie across it."""
-    return low < high * (1 - _ROUNDING)
+    first, last = _near(values, low, high)
+    return (low < high) & (last - first <= _NEAR_THRESHOLD * len(values))
 
 
 def _fall_back(pvalues: Array, starts: Array, level: float) -> Array:

@@ -5,7 +5,8 @@ from numbers import Real
 import numpy as np
 from sklearn.utils import assert_all_finite, column_or_1d
 
-from ._typing import Array, Data
+from .._typing import Array, Data
+from .containers import to_host
 
 
 def as_labels(y: Data, name: str = "y") -> Array:
@@ -14,7 +15,7 @@ def as_labels(y: Data, name: str = "y") -> Array:
         raise ValueError(
             f"This call requires {name} to be passed, but the target {name} is None."
         )
-    labels = np.asarray(y)
+    labels = np.asarray(to_host(y))
     if labels.dtype.kind == "U" and isinstance(y, list | tuple):
         labels = np.asarray(y, dtype=object)  # NumPy would read a NaN as "nan"
     if labels.ndim == 0 or labels.shape[1:] not in [(), (1,)]:
@@ -29,11 +30,7 @@ def as_labels(y: Data, name: str = "y") -> Array:
         if all(issubclass(kind, Real | np.bool_) for kind in kinds):
             labels = np.array(labels.tolist())
         elif not all(issubclass(kind, str) for kind in kinds):
-            raise ValueError(
-                f"{name} has missing labels or labels of mixed types: "
-                f"{sorted(kind.__name__ for kind in kinds)}. Give every row a label, "
-                "all strings or all numbers."
-            )
+            raise ValueError(_why_not_labels(kinds, name))
     if labels.dtype.kind == "f":
         assert_all_finite(labels, input_name=name)
         if (labels != np.round(labels)).any():
@@ -41,6 +38,19 @@ def as_labels(y: Data, name: str = "y") -> Array:
                 f"Unknown label type: {name} is continuous. Pass class labels."
             )
     return labels
+
+
+def _why_not_labels(kinds: set[type], name: str) -> str:
+    names = sorted(kind.__name__ for kind in kinds)
+    if len(names) > 1 or names[0] in ("NoneType", "NAType", "NaTType"):
+        return (
+            f"{name} has missing labels or labels of mixed types: {names}. Give every "
+            "row a label, all strings or all numbers."
+        )
+    return (
+        f"Unknown label type: {name} holds {names[0]} objects, and scikit-learn takes "
+        f"only strings and numbers as labels. Pass [str(label) for label in {name}]."
+    )
 
 
 def check_label_count(y: Array, n_rows: int) -> None:
@@ -61,7 +71,9 @@ def check_label_list(labels: Data, name: str = "labels") -> Array:
 
 
 def distinct(y: Array) -> Array:
-    """Return `np.unique(y)`, by counting where that is quicker than sorting."""
+    """Return `np.unique(y)`, by counting or hashing where that is quicker."""
+    if y.dtype == object:
+        return np.array(sorted(set(y)), dtype=object)
     if y.dtype.kind == "i" and len(y) and are_column_numbers(y, len(y)):
         return np.flatnonzero(np.bincount(y)).astype(y.dtype)
     return np.unique(y)
@@ -73,9 +85,16 @@ def find_columns(y: Array, labels: Array) -> Array:
     if is_numbered and y.dtype == int and len(y) and are_column_numbers(y, len(labels)):
         return y
     position = {label: column for column, label in enumerate(labels.tolist())}
+    if y.dtype == object:
+        return np.array([position.get(label, -1) for label in y], int)
     present = distinct(y)
     columns = np.array([position.get(label, -1) for label in present.tolist()], int)
     return columns[np.searchsorted(present, y)]
+
+
+def is_among(y: Array, labels: Array) -> Array:
+    """Return `np.isin(y, labels)`, which takes quadratic time for pandas' strings."""
+    return find_columns(y, distinct(labels)) >= 0
 
 
 def encode(y: Array, labels: Array) -> Array:

@@ -4,10 +4,16 @@ from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
-from sklearn.model_selection import GroupShuffleSplit, StratifiedGroupKFold, check_cv
+from sklearn.model_selection import (
+    GroupShuffleSplit,
+    PredefinedSplit,
+    StratifiedGroupKFold,
+    check_cv,
+)
 
-from ._typing import Array, Data
-from ._validation import check_fraction
+from .._typing import Array, Data
+from .labels import distinct, encode
+from .validation import check_fraction
 
 Split = tuple[Array, Array]
 
@@ -25,7 +31,8 @@ def stratified_holdout(y: Array, fraction: float, rng: np.random.RandomState) ->
 
     scikit-learn's splitter refuses a class with one row, which real tables have.
     """
-    _, codes, counts = np.unique(y, return_inverse=True, return_counts=True)
+    codes = encode(y, distinct(y))
+    counts = np.bincount(codes)
     ends = np.cumsum(counts)
     quotas = np.minimum(np.diff(np.round(ends * fraction), prepend=0), counts - 1)
     order = np.lexsort((rng.permutation(len(y)), codes))
@@ -80,3 +87,16 @@ def make_folds(cv: Any, X: Data, y: Array, groups: Data) -> list[Split]:
     if any(np.isin(test, train).any() for train, test in folds):
         raise ValueError("A split of cv has the same row in its train and test sets.")
     return folds
+
+
+def restrict_splits(cv: Any, rows: Array, n_rows: int) -> Any:
+    """Translate a `cv` that names positions among `n_rows`, for a fit on `rows`."""
+    if isinstance(cv, PredefinedSplit) and len(cv.test_fold) == n_rows:
+        return PredefinedSplit(cv.test_fold[rows])
+    if not isinstance(cv, list | tuple):
+        return cv
+    positions = np.arange(n_rows)
+    return [
+        tuple(np.flatnonzero(np.isin(rows, positions[side])) for side in split)
+        for split in cv
+    ]

@@ -6,7 +6,7 @@ from typing import Any
 
 import cloudpickle
 
-from .nets import is_net
+from .description import is_net
 
 
 class Parcel:

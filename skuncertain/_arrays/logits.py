@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 
-from ._typing import Array
+from .._typing import Array
 
 OUTPUTS = ("logits", "proba", "log_proba")
 

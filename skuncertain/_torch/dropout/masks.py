@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._typing import Array
+from ..._typing import Array
 
 Shape = tuple[int, ...]
 

@@ -12,9 +12,15 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .dropout import named_arguments
+from ..tensors import (
+    Operator,
+    list_tensors,
+    map_tensors,
+    memory_of,
+    name_of,
+    written_by,
+)
 from .masks import Site
-from .private import list_tensors, map_tensors
 
 # `numpy` and `tolist` read memory directly, but call this operator first.
 _EXPORTS = "resolve_conj"
@@ -33,27 +39,15 @@ class Slot:
 
 
 class Step(NamedTuple):
-    func: Any
+    func: Operator
     args: Any  # with slots in place of the tensors that depend on a mask
     kwargs: Any
     inputs: list[Slot]
     outputs: list[Slot]
 
 
-def _memory(tensor: Tensor) -> int:
-    """Identify a tensor's memory, which its views share."""
-    is_dense = tensor.layout == torch.strided and tensor.numel()
-    return tensor.untyped_storage().data_ptr() if is_dense else id(tensor)
-
-
 class Tape(TorchDispatchMode):
     """Records one pass, and replays it with other masks.
-
-    Parameters
-    ----------
-    sketch : bool
-        Save the work of the recorded pass, whose output is then meaningless, by
-        giving zeros for each dense layer that a mask reaches.
 
     Attributes
     ----------
@@ -68,9 +62,8 @@ class Tape(TorchDispatchMode):
         How many numbers the pass wrote, as a measure of its memory.
     """
 
-    def __init__(self, sketch: bool = False) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.sketch = sketch
         self.steps: list[Step] = []
         self.sites: dict[Slot, Site] = {}
         self.backups: list[tuple[Tensor, Tensor]] = []
@@ -86,46 +79,46 @@ class Tape(TorchDispatchMode):
         self.sites[self._add_slot(mask)] = site
         return mask
 
-    def finish(self, output: Tensor) -> bool:
-        """End the recording, and tell whether it can be replayed."""
-        if not self._is_sound or _memory(output) not in self._varying:
-            return False
+    def finish(self, output: Tensor) -> None:
+        """End the recording, and raise unless it can be replayed."""
         self.result = self._refer(output)
         self._slots.clear()
+        if not self._is_sound or memory_of(output) not in self._varying:
+            raise CannotReplay
         if isinstance(self.result, Slot):
             self.result.last_use = len(self.steps)
-        return self._is_sound
 
     def __torch_dispatch__(
-        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self,
+        func: Operator,
+        types: object,
+        args: tuple = (),
+        kwargs: dict | None = None,
+    ) -> object:
         kwargs = kwargs or {}
-        read = set(map(_memory, list_tensors((args, kwargs))))
-        written = _written(func, args, kwargs)
+        read = set(map(memory_of, list_tensors((args, kwargs))))
+        written = written_by(func, args, kwargs)
         is_step = not self._varying.isdisjoint(read) or any(
-            _memory(tensor) in self._read for tensor in written
+            memory_of(tensor) in self._read for tensor in written
         )
         if is_step:
             template = map_tensors(self._refer, (args, kwargs))
             self._read |= read
             for tensor in written:
-                if _memory(tensor) not in self._fresh:
+                if memory_of(tensor) not in self._fresh:
                     self.backups.append((tensor, tensor.clone()))
-                    self._varying.add(_memory(tensor))
-        if is_step and self.sketch and func is torch.ops.aten.linear.default:
-            result = args[0].new_zeros(args[0].shape[:-1] + args[1].shape[:-1])
-        else:
-            result = func(*args, **kwargs)
+                    self._varying.add(memory_of(tensor))
+        result = func(*args, **kwargs)
         outputs = list_tensors(result)
-        self.n_values += sum(t.numel() for t in outputs if _memory(t) not in read)
+        self.n_values += sum(t.numel() for t in outputs if memory_of(t) not in read)
         if is_step:
-            leaves_torch = func.overloadpacket.__name__ == _EXPORTS or list_tensors(
+            leaves_torch = name_of(func) == _EXPORTS or list_tensors(
                 result, int | float | complex
             )
-            if leaves_torch or torch.Tag.inplace_view in func.tags:
+            has_shapes = not any(tensor.is_nested for tensor in outputs)
+            if leaves_torch or not has_shapes or torch.Tag.inplace_view in func.tags:
                 self._is_sound = False
-                if self.sketch:  # before the module can act on the zeros
-                    raise CannotReplay
+                return result
             slots = [self._add_slot(tensor) for tensor in outputs]
             inputs = list_tensors(template, Slot)
             self.steps.append(Step(func, template[0], template[1], inputs, slots))
@@ -134,14 +127,14 @@ class Tape(TorchDispatchMode):
     def _add_slot(self, tensor: Tensor) -> Slot:
         slot = Slot(tensor)
         self._slots[id(tensor)] = slot, tensor
-        if _memory(tensor) not in self._read:
-            self._fresh.add(_memory(tensor))
-            self._varying.add(_memory(tensor))
+        if memory_of(tensor) not in self._read:
+            self._fresh.add(memory_of(tensor))
+            self._varying.add(memory_of(tensor))
         return slot
 
     def _refer(self, tensor: Tensor) -> Any:
         if id(tensor) not in self._slots:
-            if _memory(tensor) in self._fresh:  # a view that no operator made
+            if memory_of(tensor) in self._fresh:  # a view that no operator made
                 self._is_sound = False
             return tensor
         slot = self._slots[id(tensor)][0]
@@ -174,14 +167,3 @@ class Tape(TorchDispatchMode):
                 if slot.last_use <= position:
                     values.pop(slot, None)
         return map_tensors(look_up, self.result, Slot)
-
-
-def _written(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
-    """Return the arguments that an operator overwrites."""
-    if not func._schema.is_mutable:
-        return []
-    named = named_arguments(func, args, kwargs)
-    schema = func._schema.arguments
-    return list_tensors(
-        [named[a.name] for a in schema if a.alias_info and a.alias_info.is_write]
-    )

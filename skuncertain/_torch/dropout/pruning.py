@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .dropout import named_arguments
+from ..tensors import list_tensors, name_of, named_arguments
 from .masks import Site
-from .private import list_tensors
 from .replay import Slot, Step, Tape
 
 # Operators that act on each number alone.
@@ -43,10 +42,6 @@ class Chain(NamedTuple):
     n_steps: int  # of the tape, which the chain replaces
 
 
-def _name(step: Step) -> str:
-    return step.func.overloadpacket.__name__.removesuffix("_")
-
-
 def _arguments(step: Step) -> dict[str, Any]:
     return named_arguments(step.func, step.args, step.kwargs)
 
@@ -67,7 +62,7 @@ def find_chain(tape: Tape) -> Chain | None:
             break
         if position and current.last_use > position:
             break
-        name, others = _name(step), step.inputs[1:] if position else step.inputs
+        name, others = name_of(step.func), step.inputs[1:] if position else step.inputs
         if site is None and name == "mul" and _is_unit_mask(tape, step, others):
             site = tape.sites[others[0]]
         elif others:
@@ -98,7 +93,7 @@ def _is_dense(linear: dict[str, Any]) -> bool:
 
 
 def _is_fixed_norm(step: Step) -> bool:
-    return _name(step) == "batch_norm" and not _arguments(step)["training"]
+    return name_of(step.func) == "batch_norm" and not _arguments(step)["training"]
 
 
 def _as_affine(norm: Step, units: Tensor) -> tuple[Tensor, Tensor]:
@@ -213,7 +208,9 @@ def _fold(layer: Layer) -> Any:
     site, weight, bias, after = layer
     bias = weight.new_zeros(len(weight)) + (0 if bias is None else bias)
     if after and _is_fixed_norm(after[0]):
-        scale, shift = _as_affine(after[0], torch.arange(len(weight)))
+        scale, shift = _as_affine(
+            after[0], torch.arange(len(weight), device=weight.device)
+        )
         return Layer(site, weight * scale, bias * scale[:, 0] + shift[:, 0], after[1:])
     return Layer(site, weight, bias, after)
 
@@ -222,5 +219,5 @@ def _on_units(step: Step, units: Tensor) -> Callable[[Tensor], Tensor]:
     if _is_fixed_norm(step):
         scale, shift = _as_affine(step, units)
         return lambda values: torch.addcmul(shift, values, scale, out=values)
-    in_place = getattr(torch.ops.aten, _name(step) + "_", step.func)
+    in_place: Any = getattr(torch.ops.aten, name_of(step.func) + "_", step.func)
     return lambda values: in_place(values, *step.args[1:], **step.kwargs)

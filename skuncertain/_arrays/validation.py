@@ -8,7 +8,8 @@ from types import ModuleType
 import numpy as np
 from sklearn.utils import check_array
 
-from ._typing import Array, Data
+from .._typing import Array, Data
+from .containers import to_host
 
 
 def check_option(value: object, name: str, options: Collection[str]) -> None:
@@ -28,7 +29,10 @@ def check_weights(sample_weight: Data, n_rows: int) -> Array:
     if sample_weight is None:
         return np.broadcast_to(1.0, n_rows)
     weights = check_array(
-        sample_weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight"
+        to_host(sample_weight),
+        ensure_2d=False,
+        dtype=np.float64,
+        input_name="sample_weight",
     )
     if weights.shape != (n_rows,):
         raise ValueError(

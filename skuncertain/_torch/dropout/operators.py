@@ -10,32 +10,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..tensors import Operator, name_of, named_arguments
 from .masks import Shape, Site
 
 # SELU's limit for large negative input, which alpha dropout gives a dropped unit.
 _SELU_FLOOR = -1.7580993408473766
-
-
-def enable_dropout(module: nn.Module) -> None:
-    """Put a module in training mode, apart from the layers that track statistics."""
-    module.train()
-    for layer in module.modules():
-        names = "".join(kind.__name__ for kind in type(layer).__mro__).lower()
-        has_buffers = next(layer.buffers(recurse=False), None) is not None
-        # `weight_u` marks the hook form of spectral normalisation.
-        is_norm = has_buffers and ("norm" in names or hasattr(layer, "weight_u"))
-        if is_norm or isinstance(layer, torch.jit.ScriptModule):
-            layer.training = False
-
-
-def named_arguments(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    """Return all of an operator's arguments by name, defaults included."""
-    schema = func._schema.arguments
-    named = {argument.name: argument.default_value for argument in schema}
-    return named | dict(zip(named, args, strict=False)) | kwargs
 
 
 class FixedDropout(TorchDispatchMode):
@@ -56,23 +38,29 @@ class FixedDropout(TorchDispatchMode):
         self.muted_noise = False
 
     def __torch_dispatch__(
-        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        name = func.overloadpacket.__name__
-        rewrite = _REWRITES.get(name.removesuffix("_"))
+        self,
+        func: Operator,
+        types: object,
+        args: tuple = (),
+        kwargs: dict | None = None,
+    ) -> object:
+        name, kwargs = name_of(func), kwargs or {}
+        rewrite = _REWRITES.get(name)
         if rewrite is None:
             if torch.Tag.nondeterministic_seeded in func.tags:
                 raise ValueError(
-                    f"In training mode the module calls torch's {name}, a random "
-                    "operation that is not dropout, so its passes cannot be fixed. "
-                    "Move augmentation and sampling out of the module's forward."
+                    f"The module calls torch's {name}, a random operation that is not "
+                    "dropout, so its passes cannot be fixed. Put it behind an "
+                    "`if self.training` of its own."
                 )
             return func(*args, **kwargs)
-        result = rewrite(self, func, named_arguments(func, args, kwargs))
+        named = named_arguments(func, args, kwargs)
+        result = rewrite(self, func, named)
         if result is None:  # this call is not random
             return func(*args, **kwargs)
-        return args[0].copy_(result) if name.endswith("_") else result
+        if named.get("out") is not None:
+            return named["out"].resize_(result.shape).copy_(result)
+        return args[0].copy_(result) if func._schema.is_mutable else result
 
     def mask(
         self, like: Tensor, shape: Any, keep: float | None, scale: float = 1.0
@@ -87,7 +75,7 @@ class FixedDropout(TorchDispatchMode):
         return self.mask(like, shape, 1 - p, 1 / (1 - p) if p < 1 else 0.0)
 
 
-def _dropout(mode: FixedDropout, func: Any, a: dict[str, Any]) -> Tensor | None:
+def _dropout(mode: FixedDropout, func: Operator, a: dict[str, Any]) -> Tensor | None:
     x = a["input"] if "input" in a else a["self"]
     p, name = a["p"], func.overloadpacket.__name__
     if not a["train"] or p == 0 or x.numel() == 0:
@@ -100,7 +88,7 @@ def _dropout(mode: FixedDropout, func: Any, a: dict[str, Any]) -> Tensor | None:
     return kept + gain * (1 - p) * _SELU_FLOOR
 
 
-def _native_dropout(mode: FixedDropout, func: Any, a: dict[str, Any]) -> Any:
+def _native_dropout(mode: FixedDropout, func: Operator, a: dict[str, Any]) -> Any:
     if a["train"] is False:
         return None
     x = a["input"]
@@ -108,7 +96,7 @@ def _native_dropout(mode: FixedDropout, func: Any, a: dict[str, Any]) -> Any:
     return x * mask, (mask != 0).expand_as(x)
 
 
-def _recurrent(mode: FixedDropout, func: Any, a: dict[str, Any]) -> Any:
+def _recurrent(mode: FixedDropout, func: Operator, a: dict[str, Any]) -> Any:
     """Run a stack of recurrent layers one at a time, with dropout between them."""
     n_layers, p = a["num_layers"], a["dropout"]
     if not a["train"] or p == 0 or n_layers == 1:
@@ -123,7 +111,8 @@ def _recurrent(mode: FixedDropout, func: Any, a: dict[str, Any]) -> Any:
             x = x * mode.dropout_mask(x, x.shape, p)
         elif layer:
             # Draw as if padded, so that a time step's mask ignores the other rows.
-            present = torch.arange(int(a["batch_sizes"][0])) < a["batch_sizes"][:, None]
+            sizes = a["batch_sizes"]
+            present = torch.arange(int(sizes[0]), device=sizes.device) < sizes[:, None]
             shape = (*present.shape, x.shape[1])
             x = x * mode.dropout_mask(x, shape, p).expand(shape)[present.to(x.device)]
         states = [start[layer] for start in starts]
@@ -140,7 +129,7 @@ def _recurrent(mode: FixedDropout, func: Any, a: dict[str, Any]) -> Any:
     return x, *map(torch.cat, zip(*ends, strict=True))
 
 
-def _attention(mode: FixedDropout, func: Any, a: dict[str, Any]) -> Tensor | None:
+def _attention(mode: FixedDropout, func: Operator, a: dict[str, Any]) -> Tensor | None:
     if a["dropout_p"] == 0:
         return None
     query, key, value, allowed = a["query"], a["key"], a["value"], a["attn_mask"]
@@ -168,6 +157,8 @@ def _attention(mode: FixedDropout, func: Any, a: dict[str, Any]) -> Tensor | Non
 def _blank(a: dict[str, Any]) -> Tensor:
     """Return an empty tensor like the one that a sampling operator would return."""
     options = {"dtype": a.get("dtype"), "device": a.get("device")}
+    if (out := a.get("out")) is not None:
+        options = {"dtype": out.dtype, "device": out.device}
     if "size" in a:
         return torch.empty(a["size"], **options)
     like = [
@@ -176,47 +167,53 @@ def _blank(a: dict[str, Any]) -> Tensor:
     return torch.empty_like(like[0], **options)
 
 
-def _bernoulli(mode: FixedDropout, func: Any, a: dict[str, Any]) -> Tensor:
+def _bernoulli(mode: FixedDropout, func: Operator, a: dict[str, Any]) -> Tensor:
     blank, keep = _blank(a), a.get("p", a["self"])
     if isinstance(keep, Tensor):
         return blank.copy_(mode.mask(blank, blank.shape, None) < keep)
     return blank.copy_(mode.mask(blank, blank.shape, keep))
 
 
-def _uniform(mode: FixedDropout, func: Any, a: dict[str, Any]) -> Tensor:
+def _uniform(mode: FixedDropout, func: Operator, a: dict[str, Any]) -> Tensor:
     blank, low, high = _blank(a), a.get("from", 0), a.get("to", 1)
     return blank.copy_(low + mode.mask(blank, blank.shape, None) * (high - low))
 
 
-def _normal(mode: FixedDropout, func: Any, a: dict[str, Any]) -> Tensor:
+def _normal(mode: FixedDropout, func: Operator, a: dict[str, Any]) -> Tensor:
     mode.muted_noise = True
     return _blank(a).zero_() + a.get("mean", 0)
 
 
-def _rrelu(mode: FixedDropout, func: Any, a: dict[str, Any]) -> Tensor:
+def _rrelu(mode: FixedDropout, func: Operator, a: dict[str, Any]) -> Tensor:
     return torch.nn.functional.leaky_relu(a["self"], (a["lower"] + a["upper"]) / 2)
 
 
+def _loader_seed(mode: FixedDropout, func: Operator, a: dict[str, Any]) -> Tensor:
+    if a["self"].ndim or a.get("generator") is None:
+        raise ValueError("The module calls torch's random_, which is not dropout.")
+    return torch.zeros_like(a["self"])
+
+
 # By operator name; the in-place form of each is covered too.
-_REWRITES = {
-    "dropout": _dropout,
-    "feature_dropout": _dropout,
-    "alpha_dropout": _dropout,
-    "feature_alpha_dropout": _dropout,
+_DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+UNIFORM = ("rand", "rand_like", "uniform")
+# The argument that holds each dropout operator's rate.
+RATES = {
+    **dict.fromkeys([*_DROPOUTS, "native_dropout"], "p"),
+    **dict.fromkeys(_RECURRENT, "dropout"),
+    "scaled_dot_product_attention": "dropout_p",
+}
+_REWRITES: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(_DROPOUTS, _dropout),
     "native_dropout": _native_dropout,
-    "lstm": _recurrent,
-    "gru": _recurrent,
-    "rnn_tanh": _recurrent,
-    "rnn_relu": _recurrent,
+    **dict.fromkeys(_RECURRENT, _recurrent),
     "scaled_dot_product_attention": _attention,
     # Hand-made masks.
     "bernoulli": _bernoulli,
-    "rand": _uniform,
-    "rand_like": _uniform,
-    "uniform": _uniform,
+    **dict.fromkeys(UNIFORM, _uniform),
     # Random, but not dropout.
-    "normal": _normal,
-    "randn": _normal,
-    "randn_like": _normal,
+    **dict.fromkeys(["normal", "randn", "randn_like"], _normal),
     "rrelu": _rrelu,
+    "random": _loader_seed,
 }

@@ -1,0 +1,1 @@
+"""Labels, rows, logits, measures and splits: no estimator, and no torch."""

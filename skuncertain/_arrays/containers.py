@@ -1,0 +1,38 @@
+"""Recognising the containers of libraries that we need not import."""
+
+import sys
+
+import numpy as np
+
+from .._typing import Data
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """Test for a class without importing it: until then, it has no instances."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def is_tensor(X: Data) -> bool:
+    return is_instance(X, "torch", "Tensor")
+
+
+def is_dataset(X: Data) -> bool:
+    return is_instance(X, "torch.utils.data", "Dataset")
+
+
+def unmask(X: Data) -> Data:
+    """Write a masked array's hidden values as missing. NumPy would expose them."""
+    if not np.ma.isMaskedArray(X):
+        return X
+    if not np.ma.is_masked(X):
+        return X.data
+    return np.where(X.mask, np.nan if X.dtype.kind in "biuf" else None, X.data)  # type: ignore[arg-type]
+
+
+def to_host(X: Data) -> Data:
+    """Turn a tensor or a masked array into a plain array, and leave the rest."""
+    if not is_tensor(X):
+        return unmask(X)
+    X = X.detach().cpu()
+    is_narrow = X.is_floating_point() and X.element_size() < 4  # NumPy lacks bfloat16
+    return (X.float() if is_narrow else X).numpy()

@@ -1,0 +1,1 @@
+"""Other people's estimators: describing, fitting and reading them."""

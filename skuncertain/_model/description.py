@@ -1,0 +1,213 @@
+"""Looking at an estimator once. All else that we know of its structure is read here."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, TypeGuard
+
+from sklearn.frozen import FrozenEstimator
+from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClassifierCV
+from sklearn.pipeline import Pipeline
+from sklearn.utils import get_tags
+from sklearn.utils.validation import has_fit_parameter
+
+from .._arrays.blocks import Block
+from .._arrays.containers import is_instance
+from .._arrays.measures import resolve_measure
+from .._typing import Array, Data, Estimator, Measure, Net, Transformer
+
+THRESHOLDS = FixedThresholdClassifier | TunedThresholdClassifierCV
+
+
+class Wrapper(ABC):
+    """What one of our meta-estimators tells about itself."""
+
+    classes_: Array
+
+    # Whether `fit` learns from the rows itself, even around a frozen estimator.
+    _learns_from_rows: ClassVar[bool] = True
+    _is_sampler: ClassVar[bool] = False
+    # The scores that it adds to a block: those that `measure` can name, and those
+    # that `predict_frame` shows, with their dtypes.
+    _measures: ClassVar[tuple[str, ...]] = ()
+    _columns: ClassVar[Mapping[str, type]] = {}
+
+    @abstractmethod
+    def _inner(self) -> Estimator:
+        """Return the fitted inner model or, before fit, the one that fit will clone."""
+
+    @abstractmethod
+    def _blocks(self, X: Data) -> Iterator[Block]:
+        """Yield blocks that cover the rows of X in order."""
+
+    @abstractmethod
+    def _predict_score(self, X: Data, name: str) -> Array:
+        """Return one of the blocks' scores, for all rows."""
+
+
+def is_net(value: object) -> TypeGuard[Net]:
+    return is_instance(value, "skorch.net", "NeuralNet")
+
+
+def is_search(value: object) -> bool:
+    return hasattr(type(value), "_run_search")  # what a custom search must define
+
+
+def describe(model: Estimator) -> "Description":
+    """Follow a model through pipelines, searches, thresholds and freezing."""
+    path: list[Any] = [model]
+    while True:
+        last = path[-1]
+        if isinstance(last, FrozenEstimator):
+            path.append(last.estimator)
+        elif isinstance(last, Pipeline):
+            path.append(last.steps[-1][1])
+        elif isinstance(last, THRESHOLDS):
+            path.append(getattr(last, "estimator_", last.estimator))
+        elif hasattr(last, "best_estimator_"):
+            path.append(last.best_estimator_)
+        elif is_search(last) and not hasattr(last, "cv_results_"):
+            path.append(last.estimator)
+        else:
+            return Description(tuple(path))
+
+
+@dataclass(frozen=True)
+class Description:
+    """A model, and each estimator inside it that its probabilities come from."""
+
+    path: tuple[Any, ...]
+
+    @property
+    def model(self) -> Any:
+        return self.path[0]
+
+    @property
+    def final(self) -> Any:
+        """The classifier that makes the predictions."""
+        return self.path[-1]
+
+    @cached_property
+    def transformers(self) -> tuple[Transformer, ...]:
+        """The steps that rows pass through before `final`."""
+        # imbalanced-learn's resamplers act only in fit.
+        steps = (step for part in self.path for step in _first_steps(part))
+        return tuple(step for step in steps if not hasattr(step, "fit_resample"))
+
+    def transform(self, X: Data) -> Data:
+        for transformer in self.transformers:
+            X = transformer.transform(X)
+        return X
+
+    @property
+    def is_net(self) -> bool:
+        return is_net(self.final)
+
+    @property
+    def is_plain_net(self) -> bool:
+        """Whether `final` is a net that knows no column's name, and no label."""
+        return self.is_net and not getattr(self.final, "_prepares_data", False)
+
+    @property
+    def is_wrapper(self) -> bool:
+        return isinstance(self.final, Wrapper)
+
+    @cached_property
+    def inner(self) -> "Description | None":
+        """What `final` holds, if it is one of our wrappers."""
+        return describe(self.final._inner()) if self.is_wrapper else None
+
+    @property
+    def has_threshold(self) -> bool:
+        """Whether the model decides by a threshold, not by the top probability."""
+        return any(isinstance(part, THRESHOLDS) for part in self.path)
+
+    @property
+    def has_samples(self) -> bool:
+        return hasattr(self.final, "sample_proba")
+
+    @property
+    def measures(self) -> tuple[str, ...]:
+        """The measures that wrappers add."""
+        return self.inner.measures + self.final._measures if self.inner else ()
+
+    @property
+    def columns(self) -> dict[str, type]:
+        """The scores that wrappers add to `predict_frame`."""
+        return self.inner.columns | self.final._columns if self.inner else {}
+
+    @property
+    def is_selective(self) -> bool:
+        return self.is_wrapper and "review" in self.final._measures
+
+    def resolve(self, measure: Measure) -> Measure:
+        """Resolve "auto", and refuse a measure that this model lacks."""
+        return resolve_measure(measure, self.has_samples, self.measures)
+
+    @cached_property
+    def is_trained(self) -> bool:
+        """Whether fitting would learn nothing from the rows."""
+        *pipelines, last = self._fit_path
+        steps = (step for part in pipelines for step in _first_steps(part))
+        if not all(describe(s).is_trained or _is_stateless(s) for s in steps):
+            return False
+        if last is self.final and self.is_wrapper and not last._learns_from_rows:
+            return self.inner is not None and self.inner.is_trained
+        return isinstance(last, FrozenEstimator) or (
+            bool(pipelines) and _is_stateless(last)
+        )
+
+    @property
+    def last_step(self) -> Estimator:
+        """The estimator whose `fit` gets a pipeline's rows, or the model itself."""
+        return self._fit_path[-1]
+
+    @property
+    def prefix(self) -> str:
+        """What addresses a fit parameter to `last_step`."""
+        return "".join(f"{part.steps[-1][0]}__" for part in self._fit_path[:-1])
+
+    def takes(self, parameter: str) -> bool:
+        """Tell whether the last step's `fit` uses a parameter, at any depth."""
+        last = self.last_step
+        if isinstance(last, FrozenEstimator):
+            return False
+        if is_search(last):
+            return parameter == "groups"
+        inner = self.inner if last is self.final else None
+        return has_fit_parameter(last, parameter) or bool(
+            inner and inner.takes(parameter)
+        )
+
+    @property
+    def _fit_path(self) -> tuple[Any, ...]:
+        """The path as far as pipelines hand on their fit parameters."""
+        is_pipeline = [isinstance(part, Pipeline) for part in self.path]
+        return self.path[: is_pipeline.index(False) + 1]
+
+    @property
+    def parts(self) -> list[Any]:
+        """Every estimator in the model that a fit may change, at any depth."""
+        values = [self.model, *self.model.get_params().values()]
+        frozen = {id(v.estimator) for v in values if isinstance(v, FrozenEstimator)}
+        return [
+            value
+            for key, value in {id(value): value for value in values}.items()
+            if key not in frozen
+            and hasattr(type(value), "fit")
+            and not isinstance(value, FrozenEstimator)
+        ]
+
+    @property
+    def nets(self) -> list[Net]:
+        return [part for part in self.parts if is_net(part)]
+
+
+def _first_steps(part: object) -> list[Any]:
+    steps = part.steps[:-1] if isinstance(part, Pipeline) else []
+    return [step for _, step in steps if step not in (None, "passthrough")]
+
+
+def _is_stateless(step: object) -> bool:
+    return hasattr(step, "__sklearn_tags__") and not get_tags(step).requires_fit

@@ -1,0 +1,113 @@
+"""Fitting a copy of the user's estimator, repeatably, on data as it comes."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+from joblib import effective_n_jobs
+
+from .._arrays.labels import distinct, is_among
+from .._arrays.rows import count_rows, take_rows
+from .._arrays.splits import restrict_splits
+from .._seeding import draw_seed, seeded, seeded_in_parallel
+from .._typing import Array, Data, Estimator
+from .description import Description, describe
+from .inspection import check_rows_apart, inspect
+from .reading import Reader
+from .trainee import clone_apart, nets_as_trainees, scratch_files
+
+
+class Fitted(NamedTuple):
+    model: Estimator
+    trained_on: Array | None  # the labels that were numbered for its net, if any
+
+
+@dataclass(frozen=True)
+class Training:
+    """An estimator, and the checked data that clones of it are fitted on."""
+
+    template: Description
+    X: Data
+    y: Any  # labels; None only for a frozen net, where the wrapper needs none
+    params: dict[str, Any] = field(default_factory=dict)  # for the estimator's fit
+    output: str = "auto"
+    weights: Array | None = None
+    groups: Data = None
+
+    def fit(self, seed: int, rows: Array | None = None) -> Reader:
+        """Fit a clone on some rows, or on all, check it, and return its reader."""
+        reader = self.inspect(self.fit_clone(seed, rows))
+        check_rows_apart(reader, self.X)
+        return reader
+
+    def fit_fold(self, seed: int, rows: Array) -> Reader:
+        """Fit a clone that will be thrown away, and so must leave no files."""
+        return self.inspect(self.fit_clone(seed, rows, is_scratch=True))
+
+    def inspect(self, fitted: Fitted) -> Reader:
+        model = describe(fitted.model)
+        return inspect(model, self.X, self.y, self.output, fitted.trained_on)
+
+    def fit_clone(
+        self, seed: int, rows: Array | None = None, *, is_scratch: bool = False
+    ) -> Fitted:
+        """Fit a clone, and nothing more. A frozen estimator stays as it is."""
+        model, X, y, params = clone_apart(self.template), self.X, self.y, self.params
+        classes = None if y is None else distinct(y)
+        if rows is not None:
+            params = {key: _take(value, rows, len(y)) for key, value in params.items()}
+            _restrict_positions(describe(model), rows, len(y))
+            X, y = take_rows(X, rows), y[rows]
+
+        rng = np.random.RandomState(seed)
+        states = params_named(model, "random_state")
+        model.set_params(**{k: draw_seed(rng) for k, v in states.items() if v is None})
+        seeding = seeded_in_parallel if _has_jobs(model) else seeded
+        with (
+            scratch_files(describe(model).nets) if is_scratch else nullcontext(),
+            seeding(seed, params_named(model, "device").values()),
+            nets_as_trainees(model, classes, seed, count_rows(X)) as (proxy, nets),
+        ):
+            proxy.fit(X, y, **params)
+        is_numbered = any(net is describe(model).final for net in nets)
+        return Fitted(model, classes if is_numbered else None)
+
+    def classes(self, reader: Reader) -> Array:
+        """Return the model's classes, and any that a split kept from it."""
+        assert reader.labels is not None
+        classes = np.unique(reader.labels)
+        if self.template.is_trained or is_among(self.y, classes).all():
+            return classes
+        return np.union1d(classes, distinct(self.y))
+
+
+def params_named(estimator: Estimator, *names: str) -> dict[str, Any]:
+    """Return the parameters with any of these names, nested ones included."""
+    params = estimator.get_params()
+    return {key: params[key] for key in sorted(params) if key.split("__")[-1] in names}
+
+
+def _has_jobs(model: Estimator) -> bool:
+    return any(
+        isinstance(n_jobs, Integral | None) and effective_n_jobs(n_jobs or None) > 1
+        for n_jobs in params_named(model, "n_jobs").values()
+    )
+
+
+def _take(value: Any, rows: Array, n_rows: int) -> Any:
+    """Select rows from a fit parameter, if it has one item a row."""
+    is_array = isinstance(value, list | tuple) or len(getattr(value, "shape", ())) > 0
+    return take_rows(value, rows) if is_array and count_rows(value) == n_rows else value
+
+
+def _restrict_positions(clone: Description, rows: Array, n_rows: int) -> None:
+    """Translate the splits and samplers that name rows by position."""
+    for part in clone.parts:
+        if "cv" in vars(part):
+            part.cv = restrict_splits(part.cv, rows, n_rows)
+    for net in clone.nets:
+        from .._torch.positions import restrict_positions
+
+        restrict_positions(net, rows, n_rows)

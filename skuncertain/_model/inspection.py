@@ -1,0 +1,197 @@
+"""Working out, once, how to read a fitted model and what its columns mean."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable
+
+import numpy as np
+
+from .._arrays.labels import (
+    are_column_numbers,
+    column_numbers,
+    distinct,
+    encode,
+    preview,
+)
+from .._arrays.rows import count_rows, spread_rows, take_few, take_rows
+from .._seeding import seeded
+from .._typing import Array, Data
+from .description import Description, Wrapper
+from .reading import Reader
+
+_METHODS = ("sample_proba", "predict_log_proba", "predict_proba")
+
+
+def quick_reader(model: Description, X: Data) -> Reader:
+    """Return a reader for one call, where no fit has chosen one."""
+    if not model.is_net:
+        return Reader(model, np.asarray(model.final.classes_), None, _source(model))
+    from .._torch import nets
+
+    net, source = model.final, _source(model)
+    nets.check_training(net)
+    if not model.has_samples and (
+        not nets.predicts_its_own_way(net, source)
+        or nets.own_probabilities(net, source, model.transform(take_few(X, 2))) is None
+    ):
+        source = "module"
+    output = nets.infer_output(net, "auto" if source == "module" else "logits")
+    return Reader(model, nets.declared_labels(net), output, source)
+
+
+def inspect(
+    model: Description,
+    X: Data,
+    y: Array | None,
+    output: str,
+    trained_on: Array | None,
+) -> Reader:
+    """Check a fitted model on a few rows, and return its reader.
+
+    `trained_on` holds the labels that were numbered for the net, if we trained it.
+    """
+    if not model.is_net:
+        return quick_reader(model, X)
+    from .._torch import nets
+
+    net, source = model.final, _source(model)
+    kind = nets.infer_output(net, output)
+    few = model.transform(take_few(X, 32))
+    method = "predict_proba" if source == "sample_proba" else source
+    with seeded(0):  # a net may draw even in evaluation mode
+        width, is_reproduced = nets.inspect_trained(net, few, kind, method)
+    nets.check_training(net)
+    if not (is_reproduced or model.has_samples or output == "auto"):
+        warnings.warn(
+            f"With output={output!r} the module is read directly, which differs from "
+            f"the net's own {method}. Leave output='auto' to use that.",
+            stacklevel=2,
+        )
+    if not model.has_samples and (is_reproduced or output != "auto"):
+        source = "module"
+    reader = Reader(model, None, kind, source)
+
+    labels = nets.declared_labels(net)
+    labels = trained_on if labels is None else labels
+    if labels is None:
+        return _match_labels(reader, X, y, width)
+    if width < len(labels):
+        raise ValueError(
+            f"The module has outputs for {width} classes, but there are {len(labels)}: "
+            f"{preview(labels)}."
+        )
+    if width > len(labels):
+        warnings.warn(
+            f"The module has {width} outputs for the {len(labels)} classes "
+            f"{preview(labels)}, so only its first {len(labels)} are used. To keep a "
+            "column for a class that y lacks, give the net `classes=[...]`.",
+            stacklevel=2,
+        )
+    return reader._replace(labels=labels)
+
+
+def check_rows_apart(reader: Reader, X: Data) -> None:
+    """Warn if a net's answer for a row depends on anything but that row."""
+    if reader.description.is_net and not reader.description.has_samples:
+        with seeded(0):
+            is_steady = answers_each_row_alone(
+                lambda rows: reader.collect(rows, None, lambda block: block.proba)[0], X
+            )
+        if not is_steady:
+            warnings.warn(
+                "A row's result depends on the other rows or on the call, even in "
+                "evaluation mode. Look for dropout without training=self.training, "
+                "noise, state kept between calls, or statistics of the batch, such as "
+                "BatchNorm's with track_running_stats=False.",
+                stacklevel=2,
+            )
+
+
+def answers_each_row_alone(predict_proba: Callable[[Data], Array], X: Data) -> bool:
+    """Tell whether a few rows get the same answers in other company and order."""
+    rows = spread_rows(count_rows(X), 12)
+    together = predict_proba(take_rows(X, rows))
+    parts = np.array_split(np.arange(len(rows))[::-1], 3 if len(rows) > 5 else 1)
+    apart = [predict_proba(take_rows(X, rows[part])) for part in parts]
+    return np.allclose(np.concatenate(apart)[::-1], together, atol=5e-3)
+
+
+def released_source(model: Description) -> str:
+    """Return the source of a wrapper that version 0.1.0 saved."""
+    if model.is_wrapper or model.is_net:
+        return "blocks" if model.is_wrapper else "module"
+    return next(name for name in _METHODS[1:] if hasattr(model.final, name))
+
+
+def _source(model: Description) -> str:
+    """Choose the method that gives the probabilities, honouring what is overridden."""
+    kinds = type(model.final).__mro__
+    owners = {
+        name: next((kind for kind in kinds if name in vars(kind)), object)
+        for name in _METHODS
+        if hasattr(model.final, name)
+    }
+    if model.is_wrapper:
+        if all(Wrapper in owner.__bases__ for owner in owners.values()):
+            return "blocks"
+        owners.pop("sample_proba", None)  # its samples are not calibrated
+    # The first method that no subclass has outdated by writing another.
+    return next(
+        name
+        for name, owner in owners.items()
+        if not any(owner in other.__mro__[1:] for other in owners.values())
+    )
+
+
+def _match_labels(reader: Reader, X: Data, y: Array | None, width: int) -> Reader:
+    """Match y to the outputs of a net that knows its classes only by number."""
+    if y is None:
+        return reader._replace(labels=np.arange(width))
+    labels = distinct(y)
+    if are_column_numbers(labels, width):
+        return reader._replace(labels=column_numbers(width, labels))
+    remedy = (
+        "Name its outputs in order with `net.classes = [...]`, or pass y as output "
+        "numbers."
+    )
+    if len(labels) != width:
+        raise ValueError(
+            f"The trained net has outputs for {width} classes, but y has the "
+            f"{len(labels)} labels {preview(labels)}. {remedy}"
+        )
+    true = encode(y, labels)
+    rows = np.argsort(true, kind="stable")[spread_rows(len(y), max(1000, 4 * width))]
+    (predicted,) = reader.collect(
+        take_rows(X, rows), None, lambda block: block.log_proba.argmax(axis=1)
+    )
+    if _another_order_fits_better(true[rows], predicted, width):
+        raise ValueError(
+            f"The trained net's outputs do not seem to stand for {preview(labels)} in "
+            f"that order: another order is right far more often. {remedy}"
+        )
+    return reader._replace(labels=labels)
+
+
+def _another_order_fits_better(true: Array, predicted: Array, width: int) -> bool:
+    """Learn an order from every other row, and judge it on the rest.
+
+    With many classes, some order fits any one set of rows well.
+    """
+    won = lost = 0
+    halves = slice(0, None, 2), slice(1, None, 2)
+    for learn, judge in (halves, halves[::-1]):
+        order = _likeliest_order(true[learn], predicted[learn], width)
+        is_right = true[judge] == predicted[judge]
+        would_be = order[true[judge]] == predicted[judge]
+        won += np.sum(would_be & ~is_right)
+        lost += np.sum(is_right & ~would_be)
+    return bool(won > 2 * lost and won - lost > 4 * np.sqrt(won + lost))
+
+
+def _likeliest_order(true: Array, predicted: Array, width: int) -> Array:
+    """Give each label a column of its own, or -1, the commonest pairs first."""
+    order, is_taken = np.full(width, -1), np.zeros(width, bool)
+    for (label, column), _ in Counter(zip(true, predicted, strict=True)).most_common():
+        if order[label] < 0 and not is_taken[column]:
+            order[label], is_taken[column] = column, True
+    return order

@@ -1,0 +1,61 @@
+"""Repeatable fits, for code that draws from the global generators.
+
+A process's threads share those generators, so seeded fits take turns under a lock.
+Whoever holds it waits for nobody, and so no nesting can hang.
+"""
+
+import random
+import sys
+import threading
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+
+import joblib
+import numpy as np
+from sklearn.utils import check_random_state
+
+from ._typing import RandomState
+
+_LOCK = threading.RLock()
+_waiting_fits: list[Callable[[], None]] = []
+
+
+def draw_seed(random_state: RandomState) -> int:
+    return int(check_random_state(random_state).randint(np.iinfo(np.int32).max))
+
+
+@contextmanager
+def seeded(seed: int, devices: Collection[object] = ()) -> Iterator[None]:
+    """Seed the generators, have them alone, and then put their states back.
+
+    `devices` names the accelerators whose generators are in use too.
+    """
+    with _LOCK, joblib.parallel_config(backend="sequential"), ExitStack() as undo:
+        _seed(seed, devices, undo)
+        yield
+
+
+@contextmanager
+def seeded_in_parallel(seed: int, devices: Collection[object] = ()) -> Iterator[None]:
+    """Like `seeded`, for a fit that waits for jobs, which may need their own turn."""
+    undo = ExitStack()
+    with _LOCK:
+        _seed(seed, devices, undo)
+        _waiting_fits.append(undo.close)
+    try:
+        yield
+    finally:
+        # They may end in any order. The last to end restores what the first found.
+        with _LOCK:
+            _waiting_fits.pop()()
+
+
+def _seed(seed: int, devices: Collection[object], undo: ExitStack) -> None:
+    undo.callback(random.setstate, random.getstate())
+    undo.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
+    random.seed(seed)
+    np.random.seed(seed)  # noqa: NPY002
+    if sys.modules.get("torch"):
+        from ._torch.generators import seed_torch
+
+        seed_torch(seed, devices, undo)

@@ -1,0 +1,98 @@
+"""Tensors in nested containers, and the operators that act on them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+Batch: TypeAlias = Any  # whatever a net's loader yields
+Operator: TypeAlias = Any  # one of `torch.ops`, whose class is private
+
+ARRAYS = (np.ndarray, Tensor, sparse.csr_matrix)
+
+
+def map_tensors(func: Callable[[Any], Any], value: Any, kind: Any = Tensor) -> Any:
+    """Apply `func` to each instance of `kind` in nested lists, tuples and dicts."""
+    if isinstance(value, kind):
+        return func(value)
+    if isinstance(value, list | tuple):
+        items = [map_tensors(func, item, kind) for item in value]
+        if hasattr(value, "_fields"):
+            return type(value)(*items)
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, Mapping):
+        return {key: map_tensors(func, item, kind) for key, item in value.items()}
+    return value
+
+
+def list_tensors(value: object, kind: Any = Tensor) -> list[Any]:
+    """Return each instance of `kind` in nested lists, tuples and dicts."""
+    if isinstance(value, kind):
+        return [value]
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if not isinstance(value, list | tuple):
+        return []
+    return [found for item in value for found in list_tensors(item, kind)]
+
+
+def as_tensor(array: Any, dtype: torch.dtype | None = None) -> Tensor:
+    """Return a dense tensor, which may share the array's memory."""
+    if sparse.issparse(array):
+        array = array.toarray()
+    if isinstance(array, np.ndarray):
+        array = torch.from_numpy(shareable(array))
+    return array.to(dtype or array.dtype)
+
+
+def shareable(array: np.ndarray, dtype: Any = None) -> np.ndarray:
+    """Return the array, or a copy if torch could not share its memory."""
+    array = np.require(array, dtype, requirements=["C", "W"])
+    # One row of a reversed table counts as contiguous.
+    return array.copy() if min(array.strides, default=0) < 0 else array
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
+def memory_of(tensor: Tensor) -> int:
+    """Identify a tensor's memory, which its views share."""
+    is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    address = is_plain and is_dense(tensor) and tensor.untyped_storage().data_ptr()
+    return address or id(tensor)
+
+
+def agree(first: Tensor, second: Tensor, tolerance: float = 1e-5) -> bool:
+    """Tell whether two runs differ by no more than rounding."""
+    tolerance = max(tolerance, 8 * torch.finfo(first.dtype).eps)
+    largest = float(second.nan_to_num(0, 0, 0).abs().max())
+    return first.shape == second.shape and torch.allclose(
+        first, second.to(first.dtype), 0, tolerance * largest, equal_nan=True
+    )
+
+
+def name_of(func: Operator) -> str:
+    """Return an operator's name, which its in-place form shares."""
+    return func.overloadpacket.__name__.removesuffix("_")
+
+
+def named_arguments(func: Operator, args: tuple, kwargs: dict) -> dict[str, Any]:
+    """Return all of an operator's arguments by name, defaults included."""
+    schema = func._schema.arguments
+    named = {argument.name: argument.default_value for argument in schema}
+    return named | dict(zip(named, args, strict=False)) | kwargs
+
+
+def written_by(func: Operator, args: tuple, kwargs: dict) -> list[Tensor]:
+    """Return the arguments that an operator overwrites."""
+    if not (hasattr(func, "_schema") and func._schema.is_mutable):
+        return []
+    named = named_arguments(func, args, kwargs)
+    schema = func._schema.arguments
+    return list_tensors(
+        [named[a.name] for a in schema if a.alias_info and a.alias_info.is_write]
+    )

@@ -1,0 +1,77 @@
+"""Training a skorch classifier on any labels, and on data as it comes."""
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.base import clone
+from skorch import NeuralNetBinaryClassifier
+
+from .._arrays.containers import is_dataset
+from .._arrays.labels import encode
+from .._seeding import seeded
+from .._typing import Array, Data, Net
+from .checkpoints import prepare_loading
+from .closures import rebind_clone
+from .inputs import cast_whole, float_dtype, warn_if_rounded_away
+from .mlp import MLPNet
+from .nets import declared_labels
+from .numbering import numbered
+from .tensors import map_tensors
+
+
+def train(net: Net, X: Data, y: Array, classes: Array, **params: Any) -> Array:
+    """Fit a net in place, and return the label of each of its outputs."""
+    prepare_loading(net)
+    if isinstance(net, MLPNet):
+        return net.fit(X, y, **params).classes_
+    if is_dataset(X):
+        raise TypeError(
+            "A net cannot be trained here on a Dataset, whose labels are out of reach. "
+            "Pass skorch.helper.SliceDataset(dataset) and y, or train the net first "
+            "and wrap it in sklearn.frozen.FrozenEstimator."
+        )
+    is_binary = isinstance(net, NeuralNetBinaryClassifier)
+    if is_binary and len(classes) > 2:
+        raise ValueError(
+            f"Only binary classification is supported by {type(net).__name__}, and "
+            f"y has {len(classes)} classes. Use NeuralNetClassifier."
+        )
+    declared = declared_labels(net)
+    labels = classes if declared is None else declared
+    caster = _Caster(net)
+    real = float_dtype(caster.trial)
+    warn_if_rounded_away(X, real)
+    dtype = (float if real == torch.float64 else np.float32) if is_binary else np.int64
+    X, target = caster.cast(X), encode(y, labels).astype(dtype)
+    try:
+        with numbered(net, labels, target.dtype, caster.cast):
+            net.fit(X, target, **params)
+    except IndexError as error:
+        if "Target" not in str(error):
+            raise
+        raise ValueError(
+            f"y has {len(classes)} classes, and the module has fewer outputs. Give it "
+            "one output for each class."
+        ) from error
+    return labels
+
+
+class _Caster:
+    """Finds the dtypes that an untrained net takes, by trying them on a clone."""
+
+    def __init__(self, net: Net) -> None:
+        self.trial = clone(net).set_params(compile=False)
+        rebind_clone(net, self.trial)
+        # The trial must not shift the real net's random numbers.
+        self._devices = [getattr(net, "device", None)]
+        with seeded(0, self._devices), suppress(TypeError):
+            self.trial.initialize()  # a net that sizes its module in fit cannot yet
+
+    def cast(self, X: Data) -> Data:
+        def run(inputs: object) -> None:
+            self.trial.evaluation_step((map_tensors(torch.clone, inputs), None))
+
+        with seeded(0, self._devices):
+            return cast_whole(self.trial, X, run)
