@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from .toys import Forward
+from tests.toys import Forward
 
 
 def flat(*layers):

@@ -13,9 +13,8 @@ from torch.nn import functional as F
 
 from skuncertain import MCDropoutClassifier, MLPNet
 from skuncertain._torch.dropout import passes, pruning, replay
-
-from . import toys
-from .architectures import ARCHITECTURES, custom, sequences
+from tests import toys
+from tests.architectures import ARCHITECTURES, custom, sequences
 
 X = sequences(300)
 

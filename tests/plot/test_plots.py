@@ -11,8 +11,7 @@ from sklearn.preprocessing import StandardScaler
 
 from skuncertain import MCDropoutClassifier, metrics, predict_uncertainty
 from skuncertain.plot import ReliabilityDisplay, RiskCoverageDisplay, UncertaintyDisplay
-
-from . import toys
+from tests import toys
 
 DISPLAYS = [ReliabilityDisplay, RiskCoverageDisplay, UncertaintyDisplay]
 

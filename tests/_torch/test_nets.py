@@ -14,8 +14,7 @@ from skuncertain import (
     TemperatureCalibratedClassifier,
     predict_frame,
 )
-
-from . import toys
+from tests import toys
 
 X, y = toys.blobs()
 NAMES = np.array(["a", "b", "c"])

@@ -28,8 +28,7 @@ from skuncertain import (
 from skuncertain._arrays.splits import stratified_holdout
 from skuncertain.calibration import TemperatureScaling
 from skuncertain.metrics import neg_ece_scorer
-
-from . import toys
+from tests import toys
 
 X, y = toys.blobs()
 WEIGHTS = np.random.default_rng(0).integers(1, 5, len(y))

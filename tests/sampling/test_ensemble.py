@@ -10,8 +10,7 @@ from torch import nn
 
 from skuncertain import DeepEnsembleClassifier, MCDropoutClassifier, MLPNet
 from skuncertain.sampling import _ensemble
-
-from . import toys
+from tests import toys
 
 X, y = toys.blobs()
 

@@ -19,8 +19,7 @@ from skuncertain import (
     predict_frame,
 )
 from skuncertain.metrics import neg_ece_scorer
-
-from . import toys
+from tests import toys
 
 X, y = toys.blobs(400)
 

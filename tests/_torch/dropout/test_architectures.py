@@ -9,9 +9,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from skuncertain import MCDropoutClassifier
-
-from . import toys
-from .architectures import ARCHITECTURES, custom, flat, sequences
+from tests import toys
+from tests.architectures import ARCHITECTURES, custom, flat, sequences
 
 X = sequences(10)
 every_architecture = pytest.mark.parametrize("name", ARCHITECTURES)

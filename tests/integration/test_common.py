@@ -7,8 +7,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import skuncertain
 from skuncertain import calibration
-
-from .toys import WRAPPERS
+from tests.toys import WRAPPERS
 
 META_ESTIMATORS = [
     item

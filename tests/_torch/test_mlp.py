@@ -6,8 +6,7 @@ from sklearn.metrics import log_loss
 from sklearn.model_selection import train_test_split
 
 from skuncertain import MLPNet
-
-from . import toys
+from tests import toys
 
 X, y = toys.blobs()
 

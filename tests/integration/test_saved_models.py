@@ -1,6 +1,6 @@
 """Models that an earlier release saved must load, and predict the same.
 
-`python -m tests.test_saved_models` adds a file for the current version. Files that
+`python -m tests.integration.test_saved_models` adds a file for the current version. Files that
 exist are never written again.
 """
 
@@ -23,10 +23,9 @@ from skuncertain import (
     TemperatureCalibratedClassifier,
     predict_frame,
 )
+from tests import toys
 
-from . import toys
-
-FOLDER = Path(__file__).with_name("saved")
+FOLDER = Path(__file__).parents[1] / "saved"
 SAVED_WITH = {"scikit-learn": "1.9", "skorch": "1.4", "torch": "2.13"}
 
 pytestmark = [

@@ -14,8 +14,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from skuncertain import MCDropoutClassifier, MLPNet, TemperatureCalibratedClassifier
-
-from . import toys
+from tests import toys
 
 
 def learner(seed):

@@ -14,8 +14,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from skuncertain import MLPNet, TemperatureCalibratedClassifier
-
-from . import toys
+from tests import toys
 
 pytestmark = pytest.mark.parametrize("wrap", toys.WRAPPERS)
 X, y = toys.blobs()

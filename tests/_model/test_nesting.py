@@ -18,8 +18,7 @@ from skuncertain import (
     predict_frame,
 )
 from skuncertain.model_selection import cross_val_uncertainty
-
-from . import toys
+from tests import toys
 
 X, y = toys.blobs(n_classes=2)
 GROUPS = np.arange(240) // 6

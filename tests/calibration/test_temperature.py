@@ -10,8 +10,7 @@ from torch import nn
 from skuncertain import TemperatureCalibratedClassifier
 from skuncertain.calibration import TemperatureScaling
 from skuncertain.metrics import expected_calibration_error as ece
-
-from . import toys
+from tests import toys
 
 THREE_OF_FOUR = [1, 1, 1, 0]
 

@@ -10,8 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from skuncertain import MCDropoutClassifier
-
-from . import toys
+from tests import toys
 
 X, y = toys.blobs()
 

@@ -10,8 +10,7 @@ from skorch.callbacks import EpochScoring
 from skuncertain import MLPNet, metrics
 from skuncertain.metrics import expected_calibration_error as ece
 from skuncertain.metrics import make_ece_scorer, neg_ece_scorer
-
-from . import toys
+from tests import toys
 
 X, y = toys.blobs()
 NAMES = np.array(["a", "b", "c"])

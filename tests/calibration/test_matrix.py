@@ -8,8 +8,7 @@ from sklearn.metrics import log_loss
 
 from skuncertain import MatrixCalibratedClassifier, TemperatureCalibratedClassifier
 from skuncertain.calibration import MatrixScaling, TemperatureScaling
-
-from . import toys
+from tests import toys
 
 both_structures = pytest.mark.parametrize("structure", ["matrix", "vector"])
 

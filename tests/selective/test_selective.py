@@ -19,8 +19,7 @@ from skuncertain import (
 )
 from skuncertain.metrics import aurc, neg_aurc_scorer
 from skuncertain.selective._thresholds import _fall_back, threshold_for_promise
-
-from . import toys
+from tests import toys
 
 X, y = toys.blobs(600)
 RNG = np.random.RandomState

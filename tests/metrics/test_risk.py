@@ -9,8 +9,7 @@ from sklearn.preprocessing import StandardScaler
 
 from skuncertain import MCDropoutClassifier, predict_uncertainty
 from skuncertain.metrics import aurc, neg_aurc_scorer, risk_coverage_curve
-
-from . import toys
+from tests import toys
 
 
 def draw(seed, n_rows):

@@ -9,8 +9,7 @@ from sklearn.pipeline import Pipeline
 
 from skuncertain import MLPNet, metrics
 from skuncertain.model_selection import refit_best_calibrated
-
-from . import toys
+from tests import toys
 
 X, y = toys.blobs()
 GRID = {"model": [DummyClassifier(), MLPNet(max_epochs=20, random_state=0)]}

@@ -36,8 +36,7 @@ from skuncertain import (
 )
 from skuncertain.metrics import neg_ece_scorer
 from skuncertain.model_selection import cross_val_uncertainty
-
-from . import toys
+from tests import toys
 
 X, y = toys.blobs()
 FRAME = pd.DataFrame(X.astype(float), np.arange(len(y))[::-1] + 7, list("abcd"))
@@ -123,7 +122,7 @@ def test_joblib_in_a_fresh_process(tmp_path):
         "import sys, joblib, skuncertain; "
         "joblib.dump(skuncertain.predict_frame(*joblib.load(sys.argv[1])), sys.argv[1])"
     )
-    root = Path(__file__).parents[1]
+    root = Path(__file__).parents[2]
     subprocess.run(
         [sys.executable, "-c", code, tmp_path / "model"], check=True, cwd=root
     )
