@@ -141,9 +141,9 @@ def _readings(options: Options, real: torch.dtype) -> Iterator[list[torch.dtype]
 
 def cast_batch(inputs: Batch, dtypes: list[torch.dtype]) -> Batch:
     """Turn the arrays in `inputs` into tensors, with one dtype for each."""
-    remaining = iter(dtypes)
+    remaining = dtypes[::-1]
     return map_tensors(
-        lambda array: _cast_tensor(as_tensor(array), next(remaining)), inputs, ARRAYS
+        lambda array: _cast_tensor(as_tensor(array), remaining.pop()), inputs, ARRAYS
     )
 
 
@@ -200,12 +200,15 @@ def _with_dtype(array: Any, dtype: torch.dtype) -> Any:
 
 def warn_if_rounded_away(X: Data, real: torch.dtype) -> None:
     """Warn of a float64 column whose variation a narrower net could not see."""
-    few = np.asarray(take_few(X, 1000)) if len(getattr(X, "shape", ())) == 2 else None
-    if few is None or few.ndim != 2 or few.dtype != np.float64:
+    if not (isinstance(X, np.ndarray) or hasattr(X, "columns")):
+        return
+    few = np.asarray(take_few(X, 100))
+    if few.ndim != 2 or few.dtype != np.float64:
         return
     spread = np.ptp(few, axis=0)
-    is_lost = (spread > 0) & (spread < 8 * torch.finfo(real).eps * np.abs(few[0]))
-    if (is_lost & (spread > 1e-12 * np.abs(few[0]))).any():
+    size = np.abs(few[0])
+    is_lost = (1e-12 * size < spread) & (spread < 8 * torch.finfo(real).eps * size)
+    if is_lost.any():
         warnings.warn(
             f"Columns {np.flatnonzero(is_lost)[:5].tolist()} of X vary by too little "
             f"for their size to survive the net's {real}. Put a StandardScaler before "

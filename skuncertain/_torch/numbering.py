@@ -106,10 +106,8 @@ class _Relabelled(data.Dataset):
     def __init__(self, rows: Data, y: Array, cast: Cast) -> None:
         self._rows, self._y = rows, y
         first = map_tensors(lambda array: as_tensor(array)[None], rows[0][0], ARRAYS)
-        is_castable = isinstance(first, torch.Tensor | dict)
-        self._dtypes = [
-            t.dtype for t in list_tensors(cast(first) if is_castable else first)
-        ]
+        first = cast(first) if isinstance(first, torch.Tensor | dict) else first
+        self._dtypes = [as_tensor(a).dtype for a in list_tensors(first, ARRAYS)]
 
     def __len__(self) -> int:
         return len(self._y)

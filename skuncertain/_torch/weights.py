@@ -36,6 +36,9 @@ def warn_of_reset(net: Net) -> None:
     if not isinstance(net.module, nn.Module):
         return
     redrawn = clone(net)
+    for weight in redrawn.module.parameters():
+        if weight.is_floating_point() and not nn.parameter.is_lazy(weight):
+            weight.data = torch.full_like(weight, torch.nan)
     redraw_weights(redrawn, 0)
     after, trained = dict(redrawn.module.named_parameters()), _trained_names(net)
     kept: list[str] = []
@@ -43,7 +46,7 @@ def warn_of_reset(net: Net) -> None:
     for name, weight in net.module.named_parameters():
         if name not in trained or nn.parameter.is_lazy(weight) or _is_constant(weight):
             continue
-        if torch.equal(weight, after[name]):
+        if after[name].isnan().any():
             kept.append(name)
         elif not erased and _looks_trained(weight.detach(), name, after):
             erased.append(name)

@@ -146,11 +146,11 @@ class Masks:
             self.guessed = True
             return shape, None
         axes = [a for a, length in enumerate(alone) if shape[a] == length * self.n_rows]
-        if len(axes) != 1:
+        if not axes:
             raise RowsNotFound
-        (axis,) = axes
+        axis = min(axes, key=alone.__getitem__)  # padding may stretch another as much
         is_folded = alone[axis] > 1
-        self.guessed |= is_folded
+        self.guessed |= is_folded or len(axes) > 1
         return (
             *shape[:axis],
             alone[axis],
