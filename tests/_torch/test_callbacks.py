@@ -134,7 +134,7 @@ def test_a_predefined_validation_set_is_numbered_too(make, hold, labels, valid_l
         return net.history[:, "valid_loss"]
 
     found = losses(hold(VALID_X.astype(float), valid_labels), labels)
-    assert_allclose(found, losses(Dataset(VALID_X, VALID_Y), y), atol=1e-5)
+    assert_allclose(found, losses(hold(VALID_X, VALID_Y), y), atol=1e-5)
 
 
 def test_a_validation_set_with_other_labels_is_refused():
