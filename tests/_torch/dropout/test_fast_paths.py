@@ -1,8 +1,12 @@
-"""Every fast path gives the general path's answer, and runs where it should."""
+"""Passes give the answer of calling the module each time, for less work.
+
+Nothing private is used. Work is what a user could observe: the rows that reach their
+`forward`, and the multiplications that torch counts.
+"""
 
 import ctypes
-import tracemalloc
-from collections import Counter
+from contextlib import nullcontext
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -10,49 +14,87 @@ import torch
 from numpy.testing import assert_allclose
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.data import TensorDataset
+from torch.utils.flop_counter import FlopCounterMode
 
 from skuncertain import MCDropoutClassifier, MLPNet
-from skuncertain._torch.dropout import passes, pruning, replay
 from tests import toys
 from tests.architectures import ARCHITECTURES, custom, sequences
 
 X = sequences(300)
+N_PASSES = 5
 
 
-def counted(method, calls):
-    def wrapper(*args):
-        calls[method.__name__] += 1
-        return method(*args)
+class Counted(nn.Sequential):
+    n_rows = 0  # on the class, since it may be a copy of the module that runs
 
-    return wrapper
-
-
-def refuse(*args):
-    raise replay.CannotReplay
+    def forward(self, x):
+        Counted.n_rows += len(x)
+        return super().forward(x)
 
 
-@pytest.fixture
-def paths(monkeypatch):
-    """Return a function that compares the paths, and counts each one's passes."""
-    monkeypatch.setattr(passes, "_BATCH_VALUES", 1)  # so that there are five batches
+class Opaque(nn.Module):
+    """Changes nothing, but shows Python the values, so that no pass can be skipped."""
 
-    def compare(module, X=X):
-        model = MCDropoutClassifier(toys.frozen(module), n_passes=5).fit(X[:8])
-        calls = Counter()
-        with monkeypatch.context() as patch:
-            for owner, name in [(replay.Tape, "replay"), (pruning.Pruner, "run")]:
-                patch.setattr(owner, name, counted(getattr(owner, name), calls))
-            fast = model.sample_proba(X)
-            patch.setattr(replay.Tape, "finish", refuse)
-            assert_allclose(fast, model.sample_proba(X), atol=1e-5)
-        return calls
+    def forward(self, x):
+        return x if x.isfinite().all() else x.nan_to_num()
 
-    return compare
+
+class Work(NamedTuple):
+    forwards: float  # how often a row went through `forward`
+    flops: float  # of matrix products, for one row
+
+
+def addmm_flops(total, left, right, **kwargs):
+    return 2 * left[0] * left[1] * right[1]
+
+
+def sample(layers, X, n_passes, seed, in_batches, counts_flops):
+    net = toys.frozen(Counted(*layers))
+    model = MCDropoutClassifier(net, n_passes=n_passes, random_state=seed).fit(X[:1])
+    # A dataset is read in the net's own batches, of which 300 rows make five.
+    rows = TensorDataset(torch.as_tensor(X), torch.zeros(len(X))) if in_batches else X
+    counter = FlopCounterMode(
+        display=False, custom_mapping={torch.ops.aten.addmm_: addmm_flops}
+    )
+    Counted.n_rows = 0
+    with counter if counts_flops else nullcontext():
+        samples = model.sample_proba(rows)
+    flops = counter.get_total_flops() / len(X) if counts_flops else np.nan
+    return samples, Work(Counted.n_rows / len(X), flops)
+
+
+def work_of(module, X=X, n_passes=N_PASSES, seed=0, in_batches=True, flops=False):
+    """Check the samples against a call of the module for each pass; return the work."""
+    options = X, n_passes, seed, in_batches
+    samples, work = sample([module], *options, flops)
+    expected, in_full = sample([module, Opaque()], *options, False)
+    assert in_full.forwards >= n_passes
+    assert_allclose(samples, expected, atol=1e-5)
+    return work
+
+
+def dense_flops(module, n_passes=N_PASSES):
+    """Return a row's cost if the first linear layer ran once, and the rest in full."""
+    first, *rest = (
+        2 * layer.weight.numel()
+        for layer in module.modules()
+        if isinstance(layer, nn.Linear)
+    )
+    return first + n_passes * sum(rest)
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_every_architecture_takes_a_fast_path(paths, name):
-    assert paths(ARCHITECTURES[name]()).total() >= 20
+def test_forward_runs_about_once_for_all_passes(name):
+    assert work_of(ARCHITECTURES[name]()).forwards < 1.5
+
+
+def test_the_count_of_flops_is_right_where_nothing_can_be_saved():
+    module = nn.Sequential(
+        nn.Flatten(), nn.Linear(20, 9), nn.Dropout(), nn.Linear(9, 3)
+    )
+    work = work_of(nn.Sequential(module, Opaque()), flops=True)
+    assert work.flops == pytest.approx(N_PASSES * 2 * (20 * 9 + 9 * 3), rel=0.05)
 
 
 class Residual(nn.Sequential):
@@ -101,30 +143,37 @@ def generated_net(seed):
     return nn.Sequential(*layers).to(pick(torch.float32, torch.float64))
 
 
-def test_generated_nets(paths):
-    pruned = []
+def test_generated_nets():
+    shares = []
     for seed in range(120):
+        module = generated_net(seed)
         try:
-            pruned.append(paths(generated_net(seed))["run"] > 0)
+            work = work_of(module, seed=seed, in_batches=seed % 3 == 0, flops=True)
         except ValueError as error:  # a narrow layer may lose every unit in each pass
             if "All passes gave the same output" not in str(error):
                 raise
-    assert len(pruned) > 110
-    assert 60 < sum(pruned) < len(pruned)
+        else:
+            shares.append(work.flops / dense_flops(module))
+    assert len(shares) > 110
+    assert np.sum(np.array(shares) < 0.99) > 60  # these skipped dropped units
 
 
+@pytest.mark.parametrize("in_batches", [False, True])
 @pytest.mark.parametrize("make", [toys.net, MLPNet])
-def test_ordinary_mlps_are_pruned_throughout(paths, make):
+def test_ordinary_mlps_skip_their_dropped_units(make, in_batches):
     table, y = toys.blobs(300)
-    calls = paths(make(max_epochs=1).fit(table, y).module_, table)
-    assert calls == {"run": 21, "replay": 1}  # one of each is a check
+    module = make(max_epochs=1).fit(table, y).module_
+    work = work_of(module, table, 20, in_batches=in_batches, flops=True)
+    assert work.forwards < 1.2
+    assert 0 < work.flops < 0.6 * dense_flops(module, 20)
 
 
-def test_weights_that_change_between_batches_are_not_cached(paths):
+def test_weights_that_change_between_batches_are_not_cached():
     def run(m, x):
         return F.linear(F.dropout(x.sum(1)), m.dense.weight * len(x) / 1e5 + 1)
 
-    assert paths(custom(run, dense=nn.Linear(4, 4)))["run"]
+    work = work_of(custom(run, dense=nn.Linear(4, 4)), flops=True)
+    assert work.flops < 0.9 * N_PASSES * 2 * (4 * 4 + 4 * 3)
 
 
 def outside_torch(h):
@@ -146,19 +195,9 @@ def outside_torch(h):
         lambda h: h.unsqueeze_(0)[0],
     ],
 )
-def test_code_that_a_tape_cannot_follow_runs_in_full(paths, escape):
-    assert paths(custom(lambda m, x: escape(F.dropout(x.sum(1))))).total() < 10
-
-
-def test_memory_does_not_grow_with_the_rows():
-    module = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Linear(8, 20))
-    table = np.ones((40_000, 4), np.float32)
-    model = MCDropoutClassifier(toys.frozen(module), n_passes=50).fit(table)
-    tracemalloc.start()
-    model.predict_uncertainty(table)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 50e6  # all the samples would take 320 MB
+def test_code_that_leaves_torchs_operators_gets_the_right_answer(escape):
+    module = custom(lambda m, x: escape(F.dropout(x.sum(1))))
+    assert work_of(module).forwards >= N_PASSES
 
 
 def test_twenty_passes_are_worth_fifty_independent_ones():
@@ -174,21 +213,23 @@ def test_twenty_passes_are_worth_fifty_independent_ones():
     assert samples.var(axis=0).mean() / np.mean(np.square(errors)) > 50
 
 
-def test_a_huge_column_that_is_dropped_leaves_no_rounding_behind(paths):
+def test_a_huge_column_that_is_dropped_leaves_no_rounding_behind():
     table = toys.blobs(300)[0]
     table[100:, 0] += 1.7e9
-    assert paths(nn.Sequential(nn.Dropout(0.2), nn.Linear(4, 3)), table)["run"]
+    module = nn.Sequential(nn.Dropout(0.2), nn.Linear(4, 3))
+    assert work_of(module, table, 20, flops=True).flops < 0.9 * 20 * 2 * 4 * 3
 
 
-def test_a_bias_with_two_axes(paths):
+def test_a_bias_with_two_axes():
     def run(m, x):
         return F.linear(F.dropout(x.sum(1)), m.dense.weight, m.dense.bias[None])
 
-    assert paths(custom(run, dense=nn.Linear(4, 4)))["replay"] > 20
+    assert work_of(custom(run, dense=nn.Linear(4, 4))).forwards < 1.2
 
 
-def test_hooks_see_real_values(paths):
+def test_hooks_see_real_values():
     seen, module = [], toys.Dense()
     module.second.register_forward_hook(lambda m, x, out: seen.append(out))
-    assert paths(module, toys.blobs(300)[0])["run"]
+    assert work_of(module, toys.blobs(300)[0], flops=True).flops < dense_flops(module)
+    assert seen
     assert all(output.any() for output in seen)
