@@ -49,20 +49,30 @@ def test_promise_holds_on_real_logits_and_accepts_most_rows(load):
     assert np.mean(shares) > 0.76
 
 
+# The chance of an error as a function of the uncertainty. The limit is 0.05.
+RISKS = {
+    "just above": lambda u: 0.0501 + 0 * u,
+    "bump": lambda u: np.where(u < 0.2, 0, np.where(u < 0.3, 0.151, 0.0501)),
+    "wave": lambda u: 0.05 + 0.04 * np.cos(20 * u),
+    "rising": lambda u: 0.3 * u,
+}
+# The least share to accept on average, by risk and number of distinct uncertainties.
+# Elsewhere no threshold errs clearly less than the limit, so none need be found.
+SHARES = {
+    ("bump", 3): 0.95,
+    ("bump", 1000): 0.22,  # an oracle accepts 0.30
+    ("wave", 1): 0.95,
+    ("wave", 3): 0.95,
+    ("rising", 1000): 0.09,  # an oracle accepts 0.33
+}
+
+
 @pytest.mark.filterwarnings("ignore:No threshold")
 @pytest.mark.parametrize("n_values", [1, 3, 1000])
-@pytest.mark.parametrize(
-    "chance",
-    [
-        lambda u: 0.0501 + 0 * u,
-        lambda u: np.where(u < 0.2, 0, np.where(u < 0.3, 0.151, 0.0501)),
-        lambda u: 0.05 + 0.04 * np.cos(20 * u),
-        lambda u: 0.3 * u,
-    ],
-)
-def test_promise_holds_with_ties_and_any_shape_of_risk(chance, n_values):
-    values = (np.arange(n_values) + 0.5) / n_values
-    rng, broken = RNG(0), 0
+@pytest.mark.parametrize("risk", RISKS)
+def test_promise_holds_with_ties_and_any_shape_of_risk(risk, n_values):
+    values, chance = (np.arange(n_values) + 0.5) / n_values, RISKS[risk]
+    rng, broken, shares = RNG(0), 0, []
     for _ in range(600):
         uncertainty = rng.choice(values, 1000)
         wrong = rng.random_sample(1000) < chance(uncertainty)
@@ -70,7 +80,9 @@ def test_promise_holds_with_ties_and_any_shape_of_risk(chance, n_values):
             values <= threshold_for_promise(uncertainty, wrong, 0.05, 0.8, rng)
         ]
         broken += chance(accepted).sum() > 0.05 * len(accepted)
+        shares.append(len(accepted) / n_values)
     assert broken <= binom.ppf(0.99, 600, 0.2)
+    assert np.mean(shares) >= SHARES.get((risk, n_values), 0)
 
 
 def test_a_run_that_reaches_the_next_start_hands_on_its_level():
