@@ -1,7 +1,11 @@
 """scikit-learn's estimator checks, on every estimator that the package exports."""
 
+import pickle
+
 import pytest
+from numpy.testing import assert_array_equal
 from sklearn.base import MetaEstimatorMixin
+from sklearn.datasets import make_blobs
 from sklearn.utils import estimator_checks, get_tags
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
@@ -33,11 +37,51 @@ def expected_failures(estimator):
     }
 
 
+def tiny_net():
+    """The default net takes 100 epochs. This one just meets the checks' accuracy."""
+    return skuncertain.MLPNet(module__hidden=24, max_epochs=3, lr=0.1)
+
+
+def around_a_tiny_net(cls):
+    model = cls(tiny_net())
+    fewer = {"n_estimators": 2, "n_passes": 4}
+    return model.set_params(**{k: v for k, v in fewer.items() if hasattr(model, k)})
+
+
 @parametrize_with_checks(
-    [cls() for cls in META_ESTIMATORS], expected_failed_checks=expected_failures
+    [around_a_tiny_net(cls) for cls in META_ESTIMATORS],
+    expected_failed_checks=expected_failures,
 )
 def test_meta_estimators(estimator, check):
     check(estimator)
+
+
+@pytest.mark.parametrize("cls", [*META_ESTIMATORS, skuncertain.MLPNet])
+@pytest.mark.parametrize(
+    "check",
+    [
+        "check_estimator_cloneable",
+        "check_estimator_repr",
+        "check_estimators_unfitted",
+        "check_get_params_invariance",
+        "check_parameters_default_constructible",
+        "check_valid_tag_types",
+        "check_estimators_overwrite_params",
+    ],
+)
+def test_default_estimators(cls, check):
+    getattr(estimator_checks, check)(cls.__name__, cls())
+
+
+@pytest.mark.parametrize("cls", [*META_ESTIMATORS, skuncertain.MLPNet])
+def test_default_estimators_learn(cls):
+    """The data and the bar of `check_classifiers_train`, which would fit six times."""
+    X, y = make_blobs(n_samples=300, random_state=0)
+    model = cls(random_state=0).fit(X, y)
+    assert model.score(X, y) > 0.83
+    assert get_tags(model).input_tags == get_tags(tiny_net()).input_tags
+    copy = pickle.loads(pickle.dumps(model))
+    assert_array_equal(copy.predict_proba(X), model.predict_proba(X))
 
 
 def test_every_meta_estimator_is_deterministic_and_in_the_shared_tests():
@@ -47,23 +91,23 @@ def test_every_meta_estimator_is_deterministic_and_in_the_shared_tests():
 
 @pytest.mark.parametrize("cls", META_ESTIMATORS)
 def test_column_names(cls):
-    estimator_checks.check_dataframe_column_names_consistency(cls.__name__, cls())
+    estimator_checks.check_dataframe_column_names_consistency(
+        cls.__name__, around_a_tiny_net(cls)
+    )
 
 
 @pytest.mark.parametrize(
     "check",
     [
         pytest.param(check, id=check.func.__name__)
-        for _, check in estimator_checks.estimator_checks_generator(
-            skuncertain.MLPNet()
-        )
+        for _, check in estimator_checks.estimator_checks_generator(tiny_net())
         # No skorch net passes these: it keeps its own books in __init__ and set_params.
         if check.func.__name__
         not in ("check_no_attributes_set_in_init", "check_set_params")
     ],
 )
 def test_mlp_net(check):
-    check(skuncertain.MLPNet())
+    check(tiny_net())
 
 
 @pytest.mark.parametrize("name", calibration.__all__)

@@ -1,9 +1,8 @@
 """The wrappers inside and around scikit-learn's tools."""
 
+import os
 import random
-import subprocess
 import sys
-from pathlib import Path
 
 import joblib
 import numpy as np
@@ -37,6 +36,7 @@ from skuncertain import (
 from skuncertain.metrics import neg_ece_scorer
 from skuncertain.model_selection import cross_val_uncertainty
 from tests import toys
+from tests.integration.cases import across_wrappers
 
 X, y = toys.blobs()
 FRAME = pd.DataFrame(X.astype(float), np.arange(len(y))[::-1] + 7, list("abcd"))
@@ -49,9 +49,8 @@ def nested(estimator=None):
     return TemperatureCalibratedClassifier(sampler, random_state=0)
 
 
-@every_wrapper
 @pytest.mark.parametrize("routing", [False, True])
-@pytest.mark.parametrize(
+@across_wrappers(
     "steps",
     [
         [],
@@ -115,20 +114,14 @@ def test_cross_validate_and_tuned_threshold(wrap):
     assert_array_equal(predict_frame(tuned, X)["prediction"], tuned.predict(X))
 
 
-def test_joblib_in_a_fresh_process(tmp_path):
-    model = nested().fit(FRAME, LABELS)
-    joblib.dump((model, FRAME), tmp_path / "model")
-    code = (
-        "import sys, joblib, skuncertain; "
-        "joblib.dump(skuncertain.predict_frame(*joblib.load(sys.argv[1])), sys.argv[1])"
-    )
-    root = Path(__file__).parents[2]
-    subprocess.run(
-        [sys.executable, "-c", code, tmp_path / "model"], check=True, cwd=root
-    )
-    pd.testing.assert_frame_equal(
-        joblib.load(tmp_path / "model"), predict_frame(model, FRAME)
-    )
+def test_joblib_in_another_process(tmp_path):
+    """This reuses the search's workers. test_packaging loads in a fresh process."""
+    model, path = nested().fit(FRAME, LABELS), tmp_path / "model"
+    joblib.dump((model, FRAME), path)
+    job = joblib.delayed(lambda: (os.getpid(), predict_frame(*joblib.load(path))))
+    ((process, frame),) = joblib.Parallel(n_jobs=2)([job()])
+    assert process != os.getpid()
+    pd.testing.assert_frame_equal(frame, predict_frame(model, FRAME))
 
 
 @every_wrapper

@@ -1,5 +1,7 @@
 """Data as people hold it gives the result of clean data."""
 
+from functools import cache
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -15,15 +17,22 @@ from torch.utils.data import TensorDataset
 
 from skuncertain import MLPNet, TemperatureCalibratedClassifier
 from tests import toys
+from tests.integration.cases import across_wrappers
 
-pytestmark = pytest.mark.parametrize("wrap", toys.WRAPPERS)
+every_wrapper = pytest.mark.parametrize("wrap", toys.WRAPPERS)
 X, y = toys.blobs()
 COUNTS = np.round(4 * np.abs(X)).astype(np.int64)
 INDEX = np.random.default_rng(0).permutation(len(y)) + 1000
+NETS = {"net": toys.net(max_epochs=2), "mlp": MLPNet(max_epochs=5)}
 
 
 def proba(wrap, net, X, y):
     return wrap(net, random_state=0).fit(X, y).predict_proba(X)
+
+
+@cache
+def clean_proba(wrap, kind="net"):
+    return proba(wrap, NETS[kind], X, y)
 
 
 def read_only(X):
@@ -48,15 +57,14 @@ CONTAINERS = {
 }
 
 
-@pytest.mark.parametrize(
-    "net", [toys.net(max_epochs=2), MLPNet(max_epochs=5)], ids=["net", "mlp"]
-)
-@pytest.mark.parametrize("hold", CONTAINERS.values(), ids=CONTAINERS)
-def test_containers(wrap, net, hold):
-    assert_allclose(proba(wrap, net, hold(X), y), proba(wrap, net, X, y), atol=1e-5)
+@across_wrappers("container", CONTAINERS)
+@pytest.mark.parametrize("kind", NETS)
+def test_containers(wrap, kind, container):
+    actual = proba(wrap, NETS[kind], CONTAINERS[container](X), y)
+    assert_allclose(actual, clean_proba(wrap, kind), atol=1e-5)
 
 
-@pytest.mark.parametrize(
+@across_wrappers(
     "hold",
     [
         lambda X: {"X": X.astype(float)},
@@ -66,11 +74,10 @@ def test_containers(wrap, net, hold):
     ],
 )
 def test_skorch_containers(wrap, hold):
-    net = toys.net(max_epochs=2)
-    assert_allclose(proba(wrap, net, hold(X), y), proba(wrap, net, X, y), atol=1e-6)
+    assert_allclose(proba(wrap, NETS["net"], hold(X), y), clean_proba(wrap), atol=1e-6)
 
 
-@pytest.mark.parametrize("dtype", [np.int64, np.uint8, bool])
+@across_wrappers("dtype", [np.int64, np.uint8, bool])
 def test_integers_that_are_plain_numbers(wrap, dtype):
     data = (X > 1 if dtype is bool else COUNTS).astype(dtype)
     expected = proba(wrap, toys.net(), data.astype(np.float32), y)
@@ -89,7 +96,7 @@ class Tokens(nn.Module):
         return logits if counts is None else logits + self.side(counts)
 
 
-@pytest.mark.parametrize("dtype", [np.int32, np.uint8])
+@across_wrappers("dtype", [np.int32, np.uint8])
 def test_token_ids(wrap, dtype):
     net = toys.net(Tokens, lr=0.1)
     expected = proba(wrap, net, COUNTS, y)
@@ -99,6 +106,7 @@ def test_token_ids(wrap, dtype):
     assert_allclose(model.predict_proba(longer), expected, atol=1e-6)
 
 
+@every_wrapper
 def test_token_ids_beside_integer_features(wrap):
     expected = proba(wrap, toys.net(Tokens), {"X": COUNTS, "counts": 1.0 * COUNTS}, y)
     mixed = proba(wrap, toys.net(Tokens), {"X": COUNTS, "counts": COUNTS}, y)
@@ -111,6 +119,7 @@ def small_cnn():
     )
 
 
+@every_wrapper
 def test_images(wrap):
     images, net = COUNTS.reshape(-1, 1, 2, 2), toys.net(small_cnn)
     expected = proba(wrap, net, images.astype(np.float32), y)
@@ -123,6 +132,7 @@ class ByName(toys.Dense):
         return super().forward(torch.cat([a, b, c, d], dim=1))
 
 
+@every_wrapper
 def test_module_that_takes_columns_by_name(wrap):
     frame = pd.DataFrame(X.astype(float), columns=list("abcd"))
     expected = proba(wrap, toys.net(), X, y)
@@ -133,11 +143,12 @@ def double_dense():
     return toys.Dense().double()
 
 
+@every_wrapper
 def test_float64_module(wrap):
     assert (proba(wrap, toys.net(double_dense), X, y).argmax(1) == y).mean() > 0.7
 
 
-@pytest.mark.parametrize(
+@across_wrappers(
     "labels",
     [
         np.array(["bird", "cat", "dog"])[y],
@@ -153,13 +164,13 @@ def test_float64_module(wrap):
 )
 def test_labels(wrap, labels):
     model = wrap(toys.net(max_epochs=2), random_state=0).fit(X, labels)
-    expected = proba(wrap, toys.net(max_epochs=2), X, y)
+    expected = clean_proba(wrap)
     assert_array_equal(model.predict_proba(X), expected)
     assert_array_equal(model.classes_, np.unique(np.asarray(labels)))
     assert_array_equal(model.predict(X), model.classes_[expected.argmax(axis=1)])
 
 
-@pytest.mark.parametrize("classes", [[False, True], [1, 2], ["no", "yes"]])
+@across_wrappers("classes", [[False, True], [1, 2], ["no", "yes"]])
 def test_labels_of_a_binary_net(wrap, classes):
     labels = np.array(classes)[y % 2]
     model = wrap(toys.binary_net(), random_state=0).fit(X, labels)
@@ -167,6 +178,7 @@ def test_labels_of_a_binary_net(wrap, classes):
     assert model.predict(X).dtype == labels.dtype
 
 
+@every_wrapper
 @pytest.mark.parametrize(
     "dataset",
     [
@@ -202,11 +214,13 @@ def test_datasets(wrap, dataset):
         ({"X": X, "counts": X[1:]}, y, "equally many rows"),
     ],
 )
+@every_wrapper
 def test_bad_training_data(wrap, data, labels, message):
     with pytest.raises(ValueError, match=message):
         wrap(toys.net(max_epochs=1)).fit(data, labels)
 
 
+@every_wrapper
 def test_bad_rows_to_predict(wrap):
     frame = pd.DataFrame(X, columns=list("abcd"))
     model = wrap(toys.net(), random_state=0).fit(frame, y)
@@ -229,8 +243,9 @@ def overwrites_its_input():
     )
 
 
+@every_wrapper
 @pytest.mark.parametrize("hold", [np.array, torch.tensor])
 def test_input_is_not_overwritten(wrap, hold):
     data = hold(X)
-    proba(wrap, toys.net(overwrites_its_input), data, y)
+    proba(wrap, toys.net(overwrites_its_input, max_epochs=2), data, y)
     assert_array_equal(data, X)

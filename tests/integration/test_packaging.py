@@ -6,7 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
+import joblib
+
+from skuncertain import MCDropoutClassifier, MLPNet, TemperatureCalibratedClassifier
+from tests import toys
 
 ROOT = Path(__file__).parents[2]
 MAIN_JOB = """
@@ -16,6 +19,11 @@ from importlib.machinery import PathFinder
 find = PathFinder.find_spec
 extras = ("pandas", "matplotlib")
 PathFinder.find_spec = lambda name, *args: None if name in extras else find(name, *args)
+import joblib
+
+saved, rows, expected = joblib.load("saved.joblib")  # with nothing of ours imported
+assert abs(saved.predict_proba(rows) - expected).max() < 1e-6
+
 from sklearn.datasets import load_digits
 import skuncertain
 from skuncertain.metrics import neg_ece_scorer
@@ -47,16 +55,35 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("prepare", [wheel_from_sdist, git_url])
-def test_install(prepare, tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
+def install(prepare, folder):
+    source, site = folder / "source", folder / "site"
     shutil.copytree(
         ROOT,
         source,
         ignore=shutil.ignore_patterns(".*", "*.egg-info", "*build", "dist"),
     )
-    install = ["install", "--no-deps", "--no-build-isolation", "--target", site]
-    run(sys.executable, "-m", "pip", *install, prepare(source))
+    options = ["--no-deps", "--no-build-isolation", "--no-compile", "--target", site]
+    run(sys.executable, "-m", "pip", "install", *options, prepare(source))
+    return site
+
+
+def contents(site):
+    """Return the installed files, but for pip's notes on where they came from."""
+    return {
+        path.relative_to(site): path.read_bytes()
+        for path in site.rglob("*")
+        if path.is_file() and path.name not in ("direct_url.json", "RECORD")
+    }
+
+
+def test_install(tmp_path):
+    site = install(wheel_from_sdist, tmp_path / "wheel")
+    # The same files need not be run twice.
+    assert contents(install(git_url, tmp_path / "git")) == contents(site)
+    X, y = toys.blobs()
+    sampler = MCDropoutClassifier(MLPNet(max_epochs=5))
+    model = TemperatureCalibratedClassifier(sampler, random_state=0).fit(X, y)
+    joblib.dump((model, X, model.predict_proba(X)), tmp_path / "saved.joblib")
     run(
         sys.executable,
         "-c",

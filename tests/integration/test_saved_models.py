@@ -1,7 +1,7 @@
 """Models that an earlier release saved must load, and predict the same.
 
-`python -m tests.integration.test_saved_models` adds a file for the current version. Files that
-exist are never written again.
+`python -m tests.integration.test_saved_models` adds a file for the current
+version. Files that exist are never written again.
 """
 
 from importlib.metadata import version

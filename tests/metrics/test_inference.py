@@ -1,5 +1,7 @@
 """The statistical promises of the metrics, by simulation with a known true error."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 from scipy.special import expit, logit
@@ -30,6 +32,7 @@ def samples(world, n_runs, n_rows=1000):
         yield rng.random(n_rows) < truth(proba), proba
 
 
+@cache
 def true_error(world):
     stated, truth = WORLDS[world]
     proba = stated.ppf((np.arange(20_000) + 0.5) / 20_000)

@@ -16,17 +16,29 @@ X = sequences(10)
 every_architecture = pytest.mark.parametrize("name", ARCHITECTURES)
 
 
-def sampler(module, n_passes=6, **params):
+def sampler(module, **params):
     estimator = toys.frozen(module, **params)
-    return MCDropoutClassifier(estimator, n_passes=n_passes, random_state=0).fit(X[:2])
+    return MCDropoutClassifier(estimator, n_passes=6, random_state=0).fit(X[:2])
 
 
-def brute_force(module, X, n_passes):
+def many_passes(module):
+    model = sampler(module)
+    model.n_passes_ = 500  # fit would run them all, several times over
+    samples = model.sample_proba(X[:2])
+    assert len(samples) == 500
+    return samples
+
+
+def brute_force(module, X, n_passes, at_once=True):
+    """Use torch's own dropout, which gives each copy of a row its own masks."""
     module.train()
     for layer in module.modules():
         if isinstance(layer, nn.BatchNorm1d):
             layer.eval()
     with torch.no_grad():
+        if at_once:
+            copies = module(X.repeat(n_passes, 1, 1)).softmax(1)
+            return copies.unflatten(0, (n_passes, -1)).numpy()
         return np.array([module(X.clone()).softmax(1) for _ in range(n_passes)])
 
 
@@ -44,13 +56,14 @@ def assert_same_distribution(samples, reference):
 @every_architecture
 def test_passes_follow_torchs_distribution(name):
     module = ARCHITECTURES[name]()
-    samples = sampler(module, n_passes=500).sample_proba(X[:2])
-    assert_same_distribution(samples, brute_force(module, X[:2], 800))
+    samples = many_passes(module)
+    at_once = name != "on weights"  # there, the rows of a batch share a mask
+    assert_same_distribution(samples, brute_force(module, X[:2], 800, at_once))
 
 
 def test_the_comparison_notices_a_wrong_rate():
     module = ARCHITECTURES["batch norm"]()
-    samples = sampler(module, n_passes=500).sample_proba(X[:2])
+    samples = many_passes(module)
     module[2].p = 0.15
     with pytest.raises(AssertionError):
         assert_same_distribution(samples, brute_force(module, X[:2], 800))

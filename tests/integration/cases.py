@@ -1,0 +1,21 @@
+"""Pairing cases with wrappers, where the full product would take too long."""
+
+import pytest
+
+from tests import toys
+
+
+def across_wrappers(name, cases):
+    """Parametrize `wrap` and `name`, so that every wrapper and every case is met.
+
+    Each case meets a sampler, which runs the net itself, and one of the other wrappers,
+    which split the rows.
+    """
+    cases = list(cases)
+    others = [wrap for wrap in toys.WRAPPERS if wrap not in toys.SAMPLERS]
+    pairs = [
+        (group[i % len(group)], cases[i % len(cases)])
+        for group in (toys.SAMPLERS, others)
+        for i in range(max(len(group), len(cases)))
+    ]
+    return pytest.mark.parametrize(("wrap", name), pairs)
