@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test docs bench
+.PHONY: demo test test-pretrained docs bench
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/plot_quickstart.py
@@ -11,6 +11,10 @@ test: .venv/test.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -n 2
+
+# This downloads about 1 GB of models from Hugging Face.
+test-pretrained: .venv/pretrained.installed
+	$(BIN)/pytest -m pretrained tests/pretrained
 
 # This runs the examples too.
 docs: .venv/docs.installed
