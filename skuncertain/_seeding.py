@@ -4,6 +4,7 @@ A process's threads share those generators, so seeded fits take turns under a lo
 Whoever holds it waits for nobody, and so no nesting can hang.
 """
 
+import os
 import random
 import sys
 import threading
@@ -18,6 +19,15 @@ from ._typing import RandomState
 
 _LOCK = threading.RLock()
 _waiting_fits: list[Callable[[], None]] = []
+
+
+def _forget_other_threads() -> None:
+    global _LOCK
+    _LOCK = threading.RLock()
+
+
+if sys.platform != "win32":  # a forked job must not wait for its parent's threads
+    os.register_at_fork(after_in_child=_forget_other_threads)
 
 
 def draw_seed(random_state: RandomState) -> int:

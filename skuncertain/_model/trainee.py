@@ -25,10 +25,12 @@ _HOLDERS = (
 def clone_apart(estimator: Description) -> Any:
     """Clone an estimator, such that no function in its modules reaches the original."""
     model = clone(estimator.model)
-    for net, copy in zip(estimator.nets, describe(model).nets, strict=True):
-        from .._torch.closures import rebind_clone
+    originals, copies = ({"": m} | m.get_params() for m in (estimator.model, model))
+    for key, copy in copies.items():
+        if is_net(copy) and copy is not originals[key]:  # a frozen net is not copied
+            from .._torch.closures import rebind_clone
 
-        rebind_clone(net, copy)
+            rebind_clone(originals[key], copy)
     return model
 
 
@@ -67,9 +69,10 @@ class Trainee:
     def predict(self, X: Data) -> Array:
         if not describe(self.net).is_plain_net:
             return self.net.predict(X)
-        if len(self.classes_) == 2 and hasattr(self.net, "threshold"):
-            return self.classes_[self._call("predict", X)]
-        return self.classes_[self.predict_proba(X).argmax(axis=1)]
+        columns = np.asarray(self._call("predict", X), int)
+        if columns.max() >= len(self.classes_):  # it chose a spare output
+            columns = self.predict_proba(X).argmax(axis=1)
+        return self.classes_[columns]
 
     def predict_proba(self, X: Data) -> Array:
         return self._drop_spare_outputs(self._call("predict_proba", X))

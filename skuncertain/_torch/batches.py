@@ -147,16 +147,15 @@ class Batches:
     def _choose_dtypes(self) -> list[torch.dtype]:
         n_rows = min(2, self.n_rows)
         _, (inputs, *rest) = next(self._load(take_rows(self._X, slice(n_rows)), n_rows))
-        real = self.kept.get("float dtype", lambda: float_dtype(self.net))
+        real = float_dtype(self.net)
         options = tuple(dtype_options(tensor, real) for tensor in list_tensors(inputs))
 
         def run(dtypes: list[torch.dtype]) -> None:
             _try(self.net, self.kept, (cast_batch(inputs, dtypes), *rest))
 
         names = tuple(inputs) if isinstance(inputs, Mapping) else ()
-        dtypes = self.kept.get(
-            (options, names), lambda: first_working(options, real, run)
-        )
+        dtypes = self.kept.get((options, names)) or first_working(options, real, run)
+        self.kept[options, names] = dtypes
         return dtypes or likeliest_dtypes(self.net, options)
 
     def _cast(self, batch: Batch) -> Batch:

@@ -74,7 +74,15 @@ def own_probabilities(net: Net, method: str, X: Data) -> Array | None:
     values = np.asarray(to_host(call_privately(net, method, X)), dtype=float)
     proba = values if method == "predict_proba" else np.exp(np.minimum(values, 1))
     is_table = proba.ndim == 2 and proba.shape[1] > 1
-    return proba if is_table and are_probabilities(proba, 1e-2) else None
+    if is_table and are_probabilities(proba, 1e-2):
+        return proba
+    if is_table and 0 <= values.min() <= values.max() <= 1:  # so they are not scores
+        warnings.warn(
+            f"The rows of the net's own {method} do not sum to 1, so its module's "
+            "output is read instead. Remove the net's predict_nonlinearity to agree.",
+            stacklevel=2,
+        )
+    return None
 
 
 def inspect_trained(net: Net, X: Data, output: str, method: str) -> tuple[int, bool]:

@@ -7,7 +7,7 @@ Toggling the user's own flags would race with any thread that uses the net.
 import copy
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -19,7 +19,6 @@ from .closures import rebind
 from .contents import Snapshot, is_bulk, reachable
 from .tensors import Operator, memory_of, written_by
 
-T = TypeVar("T")
 Prepare = Callable[["Twin"], object]
 
 
@@ -56,12 +55,9 @@ class Twin:
                     copies[id(value)] = self._guard.copy_of(value)
                 elif is_bulk(value) and not isinstance(value, Tensor):
                     copies[id(value)] = value
-            given = set(map(id, copies.values()))
+            self._given = set(map(id, copies.values()))
             self.modules: dict[str, nn.Module] = copy.deepcopy(originals, copies)
         rebind(self.modules, copies)
-        # TorchScript copies its weights itself, so they would not follow the net's.
-        weights = (w for module in self.modules.values() for w in module.parameters())
-        self._follows = given.issuperset(map(id, weights))
         self._snapshot: Snapshot | None = None
         self.has_run = False
 
@@ -78,15 +74,24 @@ class Twin:
         """Fix the mode, which skorch sets before every batch, and note the state."""
         for module in self.modules.values():
             vars(module)["train"] = _keep_mode
-        self._snapshot = Snapshot(reachable(self.modules))
+        contents = reachable(self.modules)
+        tensors = [value for value in contents if isinstance(value, Tensor)]
+        tensors += [w for module in self.modules.values() for w in module.parameters()]
+        # What `train` computed or TorchScript copied would not follow the weights.
+        if self._given.issuperset(map(id, tensors)) and not self._guard.saw_writes:
+            self._snapshot = Snapshot(contents)
 
     def is_as_sealed(self) -> bool:
-        is_shared = self._follows and not self._guard.has_copied
-        return is_shared and self._snapshot is not None and self._snapshot.holds()
+        is_sealed = self._snapshot is not None and self._snapshot.holds()
+        return is_sealed and not self._guard.has_copied
 
     def guard(self) -> AbstractContextManager[object]:
-        """Divert writes to shared memory, until a whole run has shown where they go."""
-        return nullcontext() if self.has_run else self._guard
+        """Divert writes to shared memory.
+
+        One run shows which weights a module writes to. Buffers may change any time.
+        """
+        is_safe = self.has_run and not self._guard.shares_buffers
+        return nullcontext() if is_safe else self._guard
 
     def inside(self, net: Net) -> Net:
         """Return a copy of the net that runs these modules."""
@@ -107,6 +112,7 @@ class _CopyOnWrite(TorchDispatchMode):
         self._originals: dict[int, Tensor] = {}
         self._aliases: dict[int, list[Tensor]] = {}
         self._own: dict[int, torch.UntypedStorage] = {}
+        self.saw_writes = self.shares_buffers = False
 
     @property
     def has_copied(self) -> bool:
@@ -116,6 +122,7 @@ class _CopyOnWrite(TorchDispatchMode):
         self._originals[id(tensor)] = tensor
         if not is_bulk(tensor):
             return tensor.detach().clone()
+        self.shares_buffers |= not isinstance(tensor, nn.Parameter)
         alias = tensor.data
         if type(alias) is not type(tensor):
             alias = alias.as_subclass(type(tensor))
@@ -133,6 +140,7 @@ class _CopyOnWrite(TorchDispatchMode):
         kwargs: dict | None = None,
     ) -> object:
         for tensor in written_by(func, args, kwargs or {}):
+            self.saw_writes = True
             if id(tensor) in self._originals:
                 raise ValueError(
                     "The module overwrites one of its tensors through a reference that "
@@ -169,7 +177,7 @@ class Twins:
             self._idle.append(twin)
 
 
-class Kept:
+class Kept(dict[Hashable, Any]):
     """What calls on one net can reuse, for as long as the net stays as it is.
 
     It lives beside the net, not in it, and so is never pickled.
@@ -178,14 +186,7 @@ class Kept:
     def __init__(self, net: Net) -> None:
         self._modules = modules_of(net)
         self._snapshot = Snapshot(reachable(self._modules))
-        self._values: dict[Hashable, Any] = {}
         self.twins = Twins(lambda twin: twin.train(False))
-
-    def get(self, key: Hashable, build: Callable[[], T]) -> T:
-        """Return the value under `key`, building it unless there is one."""
-        if self._values.get(key) is None:
-            self._values[key] = build()
-        return self._values[key]
 
     def is_current(self, net: Net) -> bool:
         return modules_of(net) == self._modules and self._snapshot.holds()

@@ -113,13 +113,13 @@ def _is_constant(weight: Tensor) -> bool:
 def _looks_trained(weight: Tensor, name: str, redrawn: dict[str, Tensor]) -> bool:
     """Tell whether a weight has a pattern that no usual initialiser leaves."""
     if weight.ndim < 2:
-        # It starts constant or, as a dense layer's bias, within a known bound.
-        matrix = redrawn.get(name.removesuffix("bias") + "weight")
-        if _is_constant(redrawn[name]):
-            return True
-        if not name.endswith("bias") or matrix is None or matrix.ndim < 2:
+        # A bias starts constant or within a known bound. Other vectors start anyhow.
+        if not name.endswith("bias"):
             return False
-        return bool(weight.abs().max() > 1.001 * matrix[0].numel() ** -0.5)
+        matrix = redrawn.get(name.removesuffix("bias") + "weight")
+        if matrix is None or matrix.ndim < 2:
+            return _is_constant(redrawn[name])
+        return bool(weight.abs().max() > 1.001 * matrix.size(1) ** -0.5)
     # Independent entries keep the largest singular value near this bound.
     corner = weight.flatten(1)[:128, :128].cpu().float()
     corner = corner - corner.mean()

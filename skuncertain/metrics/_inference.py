@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.optimize import brentq
-from scipy.stats import chi2, ncx2
+from scipy.special import chndtr
+from scipy.stats import chi2
 from sklearn.utils import check_random_state, check_scalar
 
 from .._arrays.validation import are_counts, check_fraction
@@ -85,7 +86,7 @@ def _noncentrality(value: float, degrees: float, quantile: float) -> float:
     if chi2.cdf(value, degrees) <= quantile:
         return 0.0
     beyond = (np.sqrt(value) + 10) ** 2
-    return brentq(lambda nc: ncx2.cdf(value, degrees, nc) - quantile, 0, beyond)
+    return brentq(lambda nc: chndtr(value, degrees, nc) - quantile, 0, beyond)
 
 
 class CalibrationTestResult(NamedTuple):

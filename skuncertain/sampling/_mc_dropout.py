@@ -21,7 +21,7 @@ from .._seeding import draw_seed, seeded
 from .._typing import Array, Data, Estimator, RandomState
 
 if TYPE_CHECKING:
-    from .._torch.dropout.passes import Passes
+    from .._torch.dropout.passes import Decisions, Passes
 
 MAX_PASSES = 10_000
 
@@ -117,7 +117,8 @@ class MCDropoutClassifier(BaseWrapper):
 
     def _check_passes(self, reader: Reader, X: Data) -> None:
         """Refuse passes that are all the same, and warn of any that are unsound."""
-        passes, spreads = self._passes(reader), []
+        self._decisions: Decisions | None = None
+        passes, spreads = self._passes(reader, min(self.n_passes_, 20)), []
 
         def predict_proba(rows: Data) -> Array:
             logits = np.concatenate(list(_iter_logits(reader, passes, rows)), axis=1)
@@ -125,7 +126,7 @@ class MCDropoutClassifier(BaseWrapper):
             return samples_by_row(average_passes(logits))
 
         is_steady = answers_each_row_alone(predict_proba, X)
-        caveats = sorted(passes.caveats)
+        caveats, self._decisions = sorted(passes.caveats), passes.decisions
         if not any(spreads):
             raise ValueError(
                 "All passes gave the same output, so every uncertainty would be zero. "
@@ -142,15 +143,17 @@ class MCDropoutClassifier(BaseWrapper):
         for caveat in caveats:
             warnings.warn(caveat, stacklevel=5)
 
-    def _passes(self, reader: Reader) -> "Passes":
+    def _passes(self, reader: Reader, n_passes: int) -> "Passes":
+        from .._torch.dropout.masks import Uniforms
         from .._torch.dropout.passes import Passes
 
-        net, output = reader.description.final, str(reader.output)
-        return Passes(net, output, reader.source, self.seed_, self.n_passes_)
+        net, uniforms = reader.description.final, Uniforms(self.seed_, n_passes)
+        decisions = getattr(self, "_decisions", None)  # version 0.1.0 saved none
+        return Passes(net, str(reader.output), reader.source, uniforms, decisions)
 
     def _predict_blocks(self, reader: Reader, X: Data) -> Iterator[Block]:
         with tqdm(total=count_rows(X), unit="row", disable=not self.verbose) as bar:
-            for logits in _iter_logits(reader, self._passes(reader), X):
+            for logits in _iter_logits(reader, self._passes(reader, self.n_passes_), X):
                 yield average_passes(reader.arrange(logits, self.classes_, -np.inf))
                 bar.update(logits.shape[1])
 

@@ -1,5 +1,7 @@
 """We read a net as it reads itself, and each row as if it were alone."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -59,6 +61,7 @@ NETS = {
     "infer": lambda: make(Inferring),
     "predict_proba": lambda: make(Smoothing),
     "forward_iter": lambda: make(Shifting),
+    "own loader": lambda: make(Smoothing, iterator_valid=partial(DataLoader)),
     "nonlinearity": lambda: make(predict_nonlinearity=lambda z: (z / 3).softmax(1)),
 }
 
@@ -149,3 +152,8 @@ def test_a_net_whose_rows_are_not_apart_gives_a_warning(wrap, unsteady):
 
     with pytest.warns(UserWarning, match="depends on the other rows or on the call"):
         wrap(toys.net(build)).fit(X, y)
+
+
+def test_own_predictions_that_are_no_distribution_give_a_warning():
+    with pytest.warns(UserWarning, match="do not sum to 1"):
+        predict_frame(make(predict_nonlinearity=torch.sigmoid).fit(X, y), X)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.ensemble import VotingClassifier
 from sklearn.frozen import FrozenEstimator
 from torch import nn
 
@@ -155,3 +156,37 @@ def test_what_is_kept_is_not_saved_and_dies_with_the_net():
     del model
     gc.collect()
     assert weight() is None
+
+
+def test_a_large_buffer_that_only_later_rows_write_to():
+    def late(m, x):
+        if x.max() > 50:
+            m.table += 1
+        return m.dense(x)
+
+    module = toys.Forward(late, dense=toys.Dense())
+    module.register_buffer("table", torch.zeros(20_000))
+    MCDropoutClassifier(toys.frozen(module)).fit(X).predict(X * 100)
+    assert not module.table.any()
+
+
+class Fused(nn.Linear):
+    def train(self, mode=True):
+        self.fused = 2 * self.weight.detach()
+        return super().train(mode)
+
+    def forward(self, x):
+        return x @ self.fused.T
+
+
+def test_what_train_computes_follows_the_weights():
+    net = toys.frozen(Fused(4, 3))
+    model = TemperatureCalibratedClassifier(net).fit(X, y)
+    net.module_.weight.data.neg_()
+    assert_array_equal(model.predict(X), net.predict(X))
+
+
+def test_one_net_in_two_places():
+    net = toys.net()
+    vote = VotingClassifier([("a", net), ("b", net)], voting="soft")
+    assert TemperatureCalibratedClassifier(vote).fit(*toys.blobs()).score(X, y) > 0.7

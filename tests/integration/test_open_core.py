@@ -144,7 +144,7 @@ import sys
 from importlib.machinery import PathFinder
 
 find, blocked = PathFinder.find_spec, ("torch", "skorch")
-PathFinder.find_spec = lambda name, *args: None if name in blocked else find(name, *args)
+PathFinder.find_spec = lambda name, *a: None if name in blocked else find(name, *a)
 import joblib, matplotlib, sklearn.base
 import skuncertain
 from skuncertain import calibration, metrics, model_selection, plot

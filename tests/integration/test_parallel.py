@@ -1,5 +1,6 @@
 """No nesting of our estimators, searches and `n_jobs` can hang."""
 
+import multiprocessing
 import threading
 
 import joblib
@@ -13,6 +14,7 @@ from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import Pipeline
 
 from skuncertain import DeepEnsembleClassifier, MLPNet, TemperatureCalibratedClassifier
+from skuncertain._seeding import seeded
 from tests import toys
 
 X, y = toys.blobs(120)
@@ -80,3 +82,21 @@ def test_a_backend_that_cannot_stream_results():
     expected = model.fit(X, y).predict_proba(X)
     with joblib.parallel_config(backend="multiprocessing"):
         assert_allclose(model.set_params(n_jobs=2).fit(X, y).predict_proba(X), expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_job_does_not_wait_for_a_thread_that_it_lacks():
+    def hold():
+        with seeded(0):
+            is_held.set()
+            is_done.wait(60)
+
+    is_held, is_done = threading.Event(), threading.Event()
+    threading.Thread(target=hold, daemon=True).start()
+    is_held.wait(60)
+    job = multiprocessing.get_context("fork").Process(target=NET.fit, args=(X, y))
+    job.start()
+    is_done.set()
+    job.join(60)
+    job.kill()
+    assert job.exitcode == 0

@@ -1,8 +1,8 @@
 """Watching a pass, to tell which of its random draws are dropout.
 
-Torch's dropout operators are, by name. A hand-made draw is a mask if it is thresholded
-and then applied to the data. It is not if it is added as it is, steers Python's
-control flow, or chooses between versions of the data.
+Torch's dropout operators are, by name. A hand-made draw is a mask if it erases some of
+the data and keeps the rest. It is not if it adds noise, steers Python's control flow,
+or chooses between versions of the data.
 """
 
 from dataclasses import dataclass
@@ -16,10 +16,9 @@ from ..tensors import Operator, list_tensors, name_of, named_arguments
 from .operators import RATES, UNIFORM
 
 _BELOW, _ABOVE = {"lt", "le"}, {"gt", "ge"}
-# A sigmoid is the soft threshold of concrete dropout.
-_THRESHOLDS = _BELOW | _ABOVE | {"floor", "ceil", "round", "sigmoid", "sign", "trunc"}
-# These keep a mask's mean where it is, up to a factor.
-_LINEAR = {"mul", "div", "to", "type_as", "view", "unsqueeze", "expand", "expand_as"}
+_RESHAPES = {"to", "type_as", "view", "unsqueeze", "expand", "expand_as"}
+_LINEAR = _RESHAPES | {"mul", "div", "rsub"}  # these commute with taking a mask's mean
+_BLOCKED = -1e4  # added to an attention score, this erases it
 
 Fill = Literal["mean", 0, 1] | None
 
@@ -27,14 +26,14 @@ Fill = Literal["mean", 0, 1] | None
 @dataclass(eq=False)
 class _Draw:
     is_thresholded: bool
-    is_applied: bool = False
-    steers: bool = False
+    is_soft: bool = False  # concrete dropout thresholds with a sigmoid
+    kept: Tensor | None = None  # where it first kept the data
+    erases: bool = False
     chooses: bool = False
 
     @property
     def is_mask(self) -> bool:
-        is_coin = self.steers and not self.is_applied
-        return self.is_thresholded and not (is_coin or self.chooses)
+        return self.erases and not self.chooses
 
 
 class Audit(TorchDispatchMode):
@@ -53,13 +52,15 @@ class Audit(TorchDispatchMode):
         The rate of each dropout operator that was on.
     is_filled_exactly : bool
         Whether the masks were used simply enough for a fill to make them the identity.
+    blends : bool
+        Whether a mask kept one tensor exactly where it erased another.
     """
 
     def __init__(self, skips_dropout: bool = False, fill: Fill = None) -> None:
         super().__init__()
         self._skips_dropout, self._fill = skips_dropout, fill
         self.rates: list[float] = []
-        self.is_filled_exactly = True
+        self.is_filled_exactly, self.blends = True, False
         self._draws: list[_Draw] = []
         # The tensors that are made of one draw and no data. They are kept alive.
         self._made_of: dict[int, tuple[_Draw, Tensor]] = {}
@@ -91,10 +92,9 @@ class Audit(TorchDispatchMode):
         result = func(*args, **kwargs)
         if name in UNIFORM:
             return self._start(result, False)
-        draws = [self._made_of[id(t)][0] for t in inputs if id(t) in self._made_of]
-        data = [t for t in inputs if id(t) not in self._made_of and t.numel() > 1]
-        for draw in draws:
-            result = self._follow(draw, name, args, data, result)
+        for tensor in inputs:
+            if id(tensor) in self._made_of:
+                return self._follow(tensor, name, args, inputs, result)
         return result
 
     def _drop(self, func: Operator, rate: str, args: tuple, kwargs: dict) -> object:
@@ -121,27 +121,31 @@ class Audit(TorchDispatchMode):
         return mask.zero_().add_(mean if self._fill == "mean" else self._fill)
 
     def _follow(
-        self, draw: _Draw, name: str, args: tuple, data: list[Tensor], result: Any
+        self, drawn: Tensor, name: str, args: tuple, inputs: list[Tensor], result: Any
     ) -> object:
-        """Note what an operator does with a draw."""
-        if not (outputs := list_tensors(result)) or name == "resolve_conj":
-            draw.steers = True
-        elif data and name not in _THRESHOLDS | _LINEAR - {"mul", "div"}:
-            draw.is_applied = True
-            varied = [t for t in data if not t.is_meta and t.min() < t.max()]
-            draw.chooses |= name == "index" or (name == "where" and len(varied) > 1)
+        """Note what an operator does with a tensor that is made of a draw."""
+        draw, outputs = self._made_of[id(drawn)][0], list_tensors(result)
+        others = [t for t in inputs if id(t) not in self._made_of]
+        data = [t for t in others if _varies(t)]
+        if others and _erases(draw, drawn, name, args):
+            draw.erases = True
+        if data and name not in _BELOW | _ABOVE | _RESHAPES:
+            draw.chooses |= name == "index" or (name == "where" and len(data) > 1)
             self.is_filled_exactly &= name == "mul"
+            if name == "mul" and draw.kept is None:
+                draw.kept = drawn != 0
+            elif name == "mul" and draw.kept is not None:
+                self.blends |= torch.equal(draw.kept, drawn == 0)
             for tensor in outputs:
                 self._made_of.pop(id(tensor), None)  # it was overwritten with data
-        else:
-            if name in _BELOW | _ABOVE and not draw.is_thresholded:
-                result = self._filled_comparison(name, args, result)
-            else:
-                self.is_filled_exactly &= (
-                    name in _LINEAR and outputs[0].is_floating_point()
-                )
-            draw.is_thresholded |= name in _THRESHOLDS
-            self._made_of |= {id(t): (draw, t) for t in list_tensors(result)}
+            return result
+        if name in _BELOW | _ABOVE and not draw.is_thresholded:
+            result = self._filled_comparison(name, args, result)
+        elif outputs:
+            self.is_filled_exactly &= name in _LINEAR and outputs[0].is_floating_point()
+        draw.is_thresholded |= name in _BELOW | _ABOVE | {"floor", "round"}
+        draw.is_soft |= name == "sigmoid"
+        self._made_of |= {id(t): (draw, t) for t in list_tensors(result)}
         return result
 
     def _filled_comparison(self, name: str, args: tuple, result: Tensor) -> Tensor:
@@ -151,3 +155,32 @@ class Audit(TorchDispatchMode):
             return result
         mean = args[1] if name in _BELOW else 1 - args[1]
         return self._filled(torch.empty_like(args[0]), mean)
+
+
+def _varies(tensor: Tensor) -> bool:
+    return tensor.numel() > 1 and bool((tensor != tensor.flatten()[0]).any())
+
+
+def _erases(draw: _Draw, drawn: Tensor, name: str, args: tuple) -> bool:
+    """Tell whether an operator uses a draw to blank some values, and keeps the rest."""
+    if name in ("mul", "add", "sub"):
+        values = drawn.unique().tolist()
+        if name != "mul":
+            return (
+                len(values) == 2 and 0 in values and max(map(abs, values)) >= -_BLOCKED
+            )
+        if draw.is_soft:
+            return 0 <= values[0] < 0.1 * values[-1]
+        is_lone = drawn.numel() == 1 and draw.is_thresholded
+        return is_lone or (len(values) <= 2 and 0 in values)
+    fills = {"masked_fill": args[2:3], "index_put": args[2:3], "where": args[1:3]}
+    return any(map(_is_blank, fills.get(name, ())))
+
+
+def _is_blank(value: Any) -> bool:
+    """Tell whether a value is zero, a blocked score, or one token for all."""
+    value = torch.as_tensor(value, device="cpu")
+    if _varies(value) or not value.numel():
+        return False
+    first = value.flatten()[0].item()
+    return first == 0 or first <= _BLOCKED or not value.is_floating_point()

@@ -179,6 +179,14 @@ def _uniform(mode: FixedDropout, func: Operator, a: dict[str, Any]) -> Tensor:
     return blank.copy_(low + mode.mask(blank, blank.shape, None) * (high - low))
 
 
+def _integers(mode: FixedDropout, func: Operator, a: dict[str, Any]) -> Tensor:
+    is_default = "size" in a and not isinstance(a.get("dtype"), torch.dtype)
+    blank = _blank(a | {"dtype": torch.int64} if is_default else a)
+    low = a.get("low", 0)
+    steps = mode.mask(blank, blank.shape, None) * (a["high"] - low)
+    return blank.copy_(low + steps.floor().clamp(max=a["high"] - low - 1))
+
+
 def _normal(mode: FixedDropout, func: Operator, a: dict[str, Any]) -> Tensor:
     mode.muted_noise = True
     return _blank(a).zero_() + a.get("mean", 0)
@@ -189,7 +197,7 @@ def _rrelu(mode: FixedDropout, func: Operator, a: dict[str, Any]) -> Tensor:
 
 
 def _loader_seed(mode: FixedDropout, func: Operator, a: dict[str, Any]) -> Tensor:
-    if a["self"].ndim or a.get("generator") is None:
+    if a["self"].ndim or a.get("to") is not None:
         raise ValueError("The module calls torch's random_, which is not dropout.")
     return torch.zeros_like(a["self"])
 
@@ -197,7 +205,8 @@ def _loader_seed(mode: FixedDropout, func: Operator, a: dict[str, Any]) -> Tenso
 # By operator name; the in-place form of each is covered too.
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
-UNIFORM = ("rand", "rand_like", "uniform")
+_REAL, _WHOLE = ("rand", "rand_like", "uniform"), ("randint", "randint_like")
+UNIFORM = _REAL + _WHOLE
 # The argument that holds each dropout operator's rate.
 RATES = {
     **dict.fromkeys([*_DROPOUTS, "native_dropout"], "p"),
@@ -211,7 +220,8 @@ _REWRITES: dict[str, Callable[..., Any]] = {
     "scaled_dot_product_attention": _attention,
     # Hand-made masks.
     "bernoulli": _bernoulli,
-    **dict.fromkeys(UNIFORM, _uniform),
+    **dict.fromkeys(_REAL, _uniform),
+    **dict.fromkeys(_WHOLE, _integers),
     # Random, but not dropout.
     **dict.fromkeys(["normal", "randn", "randn_like"], _normal),
     "rrelu": _rrelu,

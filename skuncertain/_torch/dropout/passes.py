@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..._arrays.blocks import BLOCK_VALUES
+from ..._arrays.rows import spread_rows
 from ..._typing import Array, Data, Net
 from ..batches import Batches, OwnBatches
 from ..reading import to_logits
@@ -24,6 +25,7 @@ from .operators import FixedDropout
 from .plan import Plan, make_plan
 from .pruning import Chain, Pruner, find_chain
 from .replay import CannotReplay, Tape
+from .switches import board_of
 
 _BATCH_VALUES = 2**22  # a small module gets larger batches, up to this many numbers
 _ROWS_WORTH_PRUNING = 256
@@ -36,40 +38,78 @@ _ROW_BY_ROW = (
 )
 
 
+# A plan's verdicts and its `flags_only`, in a form that a saved model can hold.
+Decisions = tuple[tuple[tuple[str, bool], ...], bool | None]
+
+
 class Passes:
     """The sampled networks of one net and one seed.
 
     Attributes
     ----------
+    decisions : tuple
+        Which parts of training mode are on, as given or as found since.
     caveats : set of str
         What the user should know about the passes that have run.
     """
 
     def __init__(
-        self, net: Net, output: str, source: str, seed: int, n_passes: int
+        self,
+        net: Net,
+        output: str,
+        source: str,
+        uniforms: Uniforms,
+        decisions: Decisions | None,
     ) -> None:
-        self._net, self._source = net, source
+        self._net, self._source, self._uniforms = net, source, uniforms
         self._output = output if source == "module" else source.removeprefix("predict_")
-        self._uniforms = Uniforms(seed, n_passes)
+        self.decisions = decisions or ((), None)
         self.caveats: set[str] = set()
 
     def iter_logits(self, X: Data) -> Iterator[Array]:
         """Yield logits of shape (n_passes, n_rows, width), a batch at a time."""
         net, source = self._net, self._source
         batches = Batches(net, X) if source == "module" else OwnBatches(net, X, source)
-        plan = batches.kept.get(("passes", source), partial(_plan, batches))
-        self.caveats.update(plan.caveats)
+        kept = batches.kept.get((source, self.decisions))
+        plan = self._adopt(batches, kept or self._plan(batches))
         with plan.twins.borrow(net) as twin:
+            board = board_of(twin).reset(plan.is_on)
             runner = _Runner(batches, twin, self._uniforms, self.caveats)
-            for outputs in batches.map(runner.run, runner.size):
+
+            def run(batch: Batch, rows: Array) -> Tensor:
+                nonlocal plan, runner
+                outputs = runner.run(batch, rows)
+                if plan.tried.issuperset(board.asked):
+                    return outputs
+                # These rows took a branch that the plan has not seen.
+                tried, wider = plan.tried.union(board.asked), self._plan(batches, rows)
+                plan = self._adopt(batches, wider._replace(tried=wider.tried | tried))
+                board.reset(plan.is_on)
+                runner = _Runner(batches, twin, self._uniforms, self.caveats)
+                return run(batch, rows)
+
+            for outputs in batches.map(run, runner.size):
                 yield to_logits(outputs, self._output)
 
+    def _plan(self, batches: Batches | OwnBatches, rows: Array | None = None) -> Plan:
+        rows = spread_rows(batches.n_rows, 3) if rows is None else rows
+        batch, (verdicts, flags_only) = batches.take(rows), self.decisions
 
-def _plan(batches: Batches | OwnBatches) -> Plan:
-    rows = np.arange(min(2, batches.n_rows))
-    batch = batches.take(rows)
-    forward = partial(batches.forward, batch=batch, n_rows=len(rows))
-    return make_plan(batches.net, batches.kept.twins, forward)
+        def forward(twin: Twin) -> Tensor:
+            output = batches.forward(twin, batch, len(rows))
+            # Probabilities near 0 and 1 would hide a difference.
+            return output.clamp(min=1e-12).log() if self._output == "proba" else output
+
+        twins = batches.kept.twins
+        return make_plan(self._net, twins, forward, dict(verdicts), flags_only)
+
+    def _adopt(self, batches: Batches | OwnBatches, plan: Plan) -> Plan:
+        """Keep a plan for later calls, under the old decisions and the new."""
+        batches.kept[self._source, self.decisions] = plan
+        self.decisions = tuple(sorted(plan.verdicts.items())), plan.flags_only
+        batches.kept[self._source, self.decisions] = plan
+        self.caveats.update(plan.caveats)
+        return plan
 
 
 class _Row(NamedTuple):
@@ -107,8 +147,7 @@ class _Runner:
     def _probe(self) -> _Row:
         """Run the first row, and see which fast paths give its second pass."""
         batch, masks = self._batches.take(np.arange(1)), Masks(self._uniforms)
-        with self._twin.guard():
-            expected, shapes = self._forward(batch, masks, 1)
+        expected, shapes = self._forward(batch, masks, 1)
         self._twin.has_run = True
         tape, draw = Tape(), partial(masks.draw, index=1)
         can_replay = can_prune = False
@@ -189,7 +228,7 @@ class _Runner:
             mask = masks.draw(site, index)
             return mask if tape is None else tape.add_mask(site, mask)
 
-        with tape or nullcontext(), FixedDropout(draw) as mode:
+        with self._twin.guard(), tape or nullcontext(), FixedDropout(draw) as mode:
             output = self._batches.forward(self._twin, batch, masks.n_rows)
         if masks.n_rows > 1 and len(mode.shapes) != len(masks.alone):
             raise RowsNotFound

@@ -17,29 +17,47 @@ from ..._typing import Net
 from ..tensors import agree
 from ..twins import Twin, Twins
 from .audit import Audit, Fill
-from .masks import Masks, Uniforms
+from .masks import Masks, Site, Uniforms
 from .operators import FixedDropout
-from .switches import Switch, board_of, install_switches
+from .switches import Board, Switch, board_of, install_switches
 
 Switches = frozenset[Switch]
 _SAME = 1e-3  # evaluation mode may use fused kernels, which round differently
 
 
 class Plan(NamedTuple):
-    twins: Twins  # in evaluation mode, but for dropout
+    """Which switches are on in a pass. All others are off."""
+
+    twins: Twins
+    # By key: True for dropout, and False for dropout that comes with something else.
+    # A fitted model keeps these and `flags_only`, as other rows might mislead.
+    verdicts: dict[str, bool]
+    flags_only: bool
+    tried: Switches
     caveats: tuple[str, ...]  # what the user should know about the passes
 
+    def is_on(self, switch: Switch) -> bool:
+        return self.verdicts.get(switch.key, False)
 
-def make_plan(net: Net, evaluating: Twins, forward: Callable[[Twin], Tensor]) -> Plan:
-    """Plan the passes of a net. `forward` runs a twin on a few real rows."""
+
+def make_plan(
+    net: Net,
+    evaluating: Twins,
+    forward: Callable[[Twin], Tensor],
+    verdicts: dict[str, bool],
+    flags_only: bool | None,
+) -> Plan:
+    """Plan the passes of a net, keeping what has been decided before.
+
+    `forward` runs a twin on a few real rows.
+    """
     with evaluating.borrow(net) as twin:
         layers = twin.layers()
-    search = _Search(net, evaluating, forward, flags_only=False)
+    search = _Search(net, evaluating, forward, verdicts, bool(flags_only))
     # A `train` method of the module's own may change more than the flags.
-    if not search.is_clean and any(
-        type(x).train is not nn.Module.train for x in layers
-    ):
-        other = _Search(net, evaluating, forward, flags_only=True)
+    has_own_train = any(type(layer).train is not nn.Module.train for layer in layers)
+    if flags_only is None and has_own_train and not search.is_clean:
+        other = _Search(net, evaluating, forward, verdicts, flags_only=True)
         if other.rank > search.rank:
             if other.n_dropouts < search.n_dropouts:
                 other.caveats.append(_OWN_TRAIN)
@@ -47,13 +65,16 @@ def make_plan(net: Net, evaluating: Twins, forward: Callable[[Twin], Tensor]) ->
     caveats = search.caveats
     if any(isinstance(layer, torch.jit.ScriptModule) for layer in layers):
         caveats.append(_SCRIPTED)
-    prepare = partial(install_switches, off=search.off, flags_only=search.flags_only)
-    return Plan(Twins(prepare), tuple(caveats))
+    found = {s.key: s not in search.off for s in search.with_dropout}
+    tried = frozenset(search.tried)
+    return Plan(
+        search.twins, found | verdicts, search.flags_only, tried, tuple(caveats)
+    )
 
 
 class _Trial(NamedTuple):
     output: Tensor | Exception
-    on: list[Switch]  # in the order in which they were asked
+    on: list[Switch]  # the one that was asked last comes last
     audit: Audit
     muted_noise: bool
     drew_outside: bool
@@ -73,13 +94,13 @@ class _Search:
         net: Net,
         evaluating: Twins,
         forward: Callable[[Twin], Tensor],
+        verdicts: dict[str, bool],
         flags_only: bool,
     ) -> None:
         self._net, self._evaluating, self._forward = net, evaluating, forward
-        self.flags_only = flags_only
-        self._twins = Twins(
-            partial(install_switches, off=frozenset(), flags_only=flags_only)
-        )
+        self._verdicts, self.flags_only = verdicts, flags_only
+        self.twins = Twins(partial(install_switches, flags_only=flags_only))
+        self.tried: set[Switch] = set()
         self.caveats: list[str] = []
         self._hand_made: set[Switch] = set()
         self._eval = self._run(None, Audit(skips_dropout=True))
@@ -87,7 +108,9 @@ class _Search:
             raise self._eval.output
 
         self.off, trial = self._drop_needless()
-        self.is_clean = self.is_faithful = self._is_identity(self.off)
+        self.with_dropout = trial.on
+        is_settled = bool(verdicts) and not trial.on
+        self.is_clean = self.is_faithful = is_settled or self._is_identity(self.off)
         if not self.is_faithful:
             trial = self._drop_unfaithful(trial)
         self.n_dropouts = trial.n_dropouts
@@ -100,24 +123,23 @@ class _Search:
     def _run(self, off: Switches | None, audit: Audit | None = None) -> _Trial:
         """Try a pass with these switches off or, for `None`, evaluation mode."""
         audit, before = audit or Audit(), _outside_state()
-        asked: list[Switch] = []
-        draw = partial(Masks(Uniforms(0, 2)).draw, index=0)
         output: Tensor | Exception
-        with (self._evaluating if off is None else self._twins).borrow(
+        with (self._evaluating if off is None else self.twins).borrow(
             self._net
         ) as twin:
-            if off is not None:
-                board = board_of(twin)
-                board.off, board.asked = off, asked
+            board = Board() if off is None else board_of(twin)
+            board.reset(lambda s: self._verdicts.get(s.key, s not in (off or ())))
+            mode = FixedDropout(_draw_both_ways)
             try:
-                with torch.inference_mode(), twin.guard(), FixedDropout(draw) as mode:  # noqa: SIM117
-                    with audit:
-                        output = self._forward(twin)
+                with torch.inference_mode(), twin.guard(), mode, audit:
+                    output = self._forward(twin)
             except Exception as error:
                 output = error
-        return _Trial(
-            output, asked, audit, mode.muted_noise, _outside_state() != before
-        )
+            self.tried.update(board.asked)
+            on = [
+                s for s in board.asked if board.is_on(s) and s.key not in self._verdicts
+            ]
+        return _Trial(output, on, audit, mode.muted_noise, _outside_state() != before)
 
     def _drop_needless(self) -> tuple[Switches, _Trial]:
         """Turn off each switch that no mask depends on."""
@@ -138,7 +160,7 @@ class _Search:
             elif trial.audit.n_masks < best.audit.n_masks and trial.n_dropouts >= 0:
                 self._hand_made.add(switch)
         # A layer that was skipped at random may have hidden a switch's masks.
-        for switch in sorted(off, key=str):
+        for switch in sorted(off, key=lambda switch: switch.key):
             trial = self._run(off - {switch})
             if trial.n_dropouts > best.n_dropouts:
                 if trial.audit.n_masks > best.audit.n_masks:
@@ -153,7 +175,7 @@ class _Search:
 
     def _drop_unfaithful(self, best: _Trial) -> _Trial:
         """Turn off the switches whose dropout comes with something else."""
-        suspects = [s for s in dict.fromkeys(best.on) if s not in self._hand_made]
+        suspects = [s for s in best.on if s not in self._hand_made]
         suspects.sort(key=lambda switch: self._run(self.off | {switch}).n_dropouts)
         off = self.off.union(suspects)
         for switch in suspects:
@@ -180,14 +202,16 @@ class _Search:
         if (
             (draws_outside and not self._eval.drew_outside)
             or trial.audit.n_other_draws > self._eval.audit.n_other_draws
-            or not self._are_masks_alone()
+            or not self._are_masks_alone(trial.audit.blends)
         ):
             culprits = _names(self._hand_made or set(trial.on))
             self.caveats.append(_MIXED.format(culprits, "and the passes include it"))
 
-    def _are_masks_alone(self) -> bool:
+    def _are_masks_alone(self, blends: bool) -> bool:
         """Tell whether hand-made masks are all that their switches add, if we can."""
         fills: list[Fill] = ["mean", 1, 0] if self._hand_made else []
+        if blends:  # all of one version would pass for the identity
+            fills = fills[:1]
         for fill in fills:
             trial = self._run(self.off, Audit(True, fill))
             if isinstance(trial.output, Exception) or not trial.audit.is_filled_exactly:
@@ -195,6 +219,15 @@ class _Search:
             if _reproduces(trial, self._run(None, Audit(True, fill))):
                 return True
         return not fills
+
+
+def _draw_both_ways(site: Site) -> Tensor:
+    """Draw such that any threshold has a value on either side of it."""
+    values = Masks(Uniforms(0, 2)).draw(site, 0).contiguous()
+    if values.numel() > 1:
+        ends = (1e-3, 0.996) if site.keep is None else (0, site.scale)
+        values.view(-1)[0], values.view(-1)[-1] = ends
+    return values
 
 
 def _reproduces(trial: _Trial, reference: _Trial) -> bool:
@@ -211,7 +244,7 @@ def _outside_state() -> tuple[object, ...]:
 
 
 def _names(switches: set[Switch] | Switches) -> str:
-    return " or ".join(sorted(map(str, switches)))
+    return " or ".join(sorted(switch.place for switch in switches))
 
 
 _MIXED = (

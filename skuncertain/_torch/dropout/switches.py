@@ -5,10 +5,13 @@ So a twin's layers answer that question by where in the code it is asked.
 """
 
 import sys
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from types import CodeType
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,33 +21,48 @@ from ..twins import Twin
 _BOARD = "_skuncertain_board"
 
 
-class Switch(NamedTuple):
+@dataclass(frozen=True)
+class Switch:
     """A line of code that reads a layer's `training`."""
 
-    code: CodeType
-    line: int
+    key: str  # the same in any process, wherever the function lies in its file
+    place: str = field(compare=False)
 
-    def __str__(self) -> str:
-        code = self.code
-        return f"{code.co_qualname} ({Path(code.co_filename).name}, line {self.line})"
+
+@lru_cache(maxsize=4096)
+def _switch_at(code: CodeType, line: int) -> Switch:
+    checksum = zlib.crc32(code.co_code + repr(code.co_names).encode())
+    key = f"{code.co_qualname}:{line - code.co_firstlineno}:{checksum}"
+    return Switch(
+        key, f"{code.co_qualname} ({Path(code.co_filename).name}, line {line})"
+    )
 
 
 class Board:
-    """The switches of one twin. Those that are not `off` are on."""
+    """The switches of one twin.
 
-    __slots__ = ("asked", "off")  # a snapshot of the twin does not look inside
+    Attributes
+    ----------
+    is_on : callable
+        Gives the answer for a switch.
+    asked : dict
+        Its keys are the switches that were asked, the latest last.
+    """
 
-    def __init__(self, off: frozenset[Switch]) -> None:
-        self.off = off
-        self.asked: list[Switch] | None = None  # a list records those that were on
+    __slots__ = ("asked", "is_on")  # a snapshot of the twin does not look inside
+
+    def reset(self, is_on: Callable[[Switch], bool]) -> "Board":
+        self.is_on = is_on
+        self.asked: dict[Switch, None] = {}
+        return self
 
 
 def board_of(twin: Twin) -> Board:
     return vars(next(iter(twin.modules.values())))[_BOARD]
 
 
-def install_switches(twin: Twin, off: frozenset[Switch], flags_only: bool) -> None:
-    """Put a twin in training mode, apart from the switches that are `off`.
+def install_switches(twin: Twin, flags_only: bool) -> None:
+    """Put a twin in training mode, and let its board answer for each layer.
 
     `flags_only` undoes whatever else the modules' own `train` methods did.
     """
@@ -53,45 +71,46 @@ def install_switches(twin: Twin, off: frozenset[Switch], flags_only: bool) -> No
     flags = [layer.training for layer in layers]
     if flags_only:
         twin.train(False)
-    board = Board(off)
+    board = Board().reset(lambda switch: False)
     for layer, flag in zip(layers, flags, strict=True):
         vars(layer)[_BOARD] = board
-        if isinstance(layer, torch.jit.ScriptModule):
-            layer.training = False
-            continue
-        # Even if the rows that the plan was made on never reached the layer.
-        layer.training = flag and not hasattr(layer, "track_running_stats")
-        layer.__class__ = _switched(type(layer))  # type: ignore[arg-type]
+        # Normalisation would fail its trial, and TorchScript's reads are out of sight.
+        is_spared = isinstance(layer, torch.jit.ScriptModule) or hasattr(
+            layer, "track_running_stats"
+        )
+        layer.training = flag and not is_spared
+        if layer.training and vars(layer).pop("training", False):
+            vars(layer)["_buffers"] = _Answering(layer._buffers, board)
         if isinstance(layer, nn.TransformerEncoder):
             _pad_like_evaluation(layer)
 
 
-class _Switched:
-    def __init_subclass__(cls) -> None:
-        """Keep the subclass out of any registry that the layer's class has."""
+class _Answering(dict):
+    """A layer's buffers, where `Module.__getattr__` looks for the missing `training`.
 
-    @property
-    def training(self) -> bool:
-        state = vars(self)
-        if not state["training"]:
-            return False
-        caller, board = sys._getframe(1), state[_BOARD]
-        switch = Switch(caller.f_code, caller.f_lineno)
-        if switch in board.off:
-            return False
-        if board.asked is not None:
-            board.asked.append(switch)
-        return True
+    A property would need a subclass, which code that tests `type(layer)` could see.
+    """
 
-    @training.setter
-    def training(self, mode: bool) -> None:
-        vars(self)["training"] = mode
+    __slots__ = ("_board",)
 
+    def __init__(self, buffers: dict[str, Any], board: Board) -> None:
+        super().__init__(buffers)
+        self._board = board
 
-@lru_cache(maxsize=1024)
-def _switched(kind: type) -> type:
-    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
-    return type(kind)(kind.__name__, (_Switched, kind), names)
+    def __contains__(self, name: object) -> bool:
+        if name == "training":
+            return sys._getframe(1).f_code.co_name == "__getattr__"
+        return super().__contains__(name)
+
+    def __missing__(self, name: str) -> bool:
+        if name != "training":
+            raise KeyError(name)
+        caller: Any = sys._getframe(1)
+        while caller.f_code.co_name == "__getattr__":
+            caller = caller.f_back
+        switch, asked = _switch_at(caller.f_code, caller.f_lineno), self._board.asked
+        asked[switch] = asked.pop(switch, None)
+        return self._board.is_on(switch)
 
 
 def _pad_like_evaluation(encoder: nn.TransformerEncoder) -> None:

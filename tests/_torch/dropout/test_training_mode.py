@@ -1,5 +1,6 @@
 """A pass is the net plus dropout, and nothing else."""
 
+import pickle
 import random
 
 import numpy as np
@@ -118,6 +119,10 @@ HAND_MADE = {
     "filled": lambda x: x.masked_fill(torch.rand_like(x) < 0.5, 0) * 2,
     "where": lambda x: torch.where(torch.rand_like(x) < 0.5, 2 * x, 0 * x),
     "concrete": concrete,
+    "integers": lambda x: x * torch.randint(0, 2, x.shape) * 2,
+    "fixed count": lambda x: (
+        2 * x * torch.ones_like(x).scatter(1, torch.rand_like(x).argsort()[:, :4], 0)
+    ),
 }
 
 
@@ -195,3 +200,60 @@ def test_rows_folded_into_time_and_read_at_one_step(step, n_rows):
     rows = torch.randn(n_rows, 5, 4)
     alone = [samples(module, row[None], 3) for row in rows[:4]]
     assert_allclose(samples(module, rows, 3)[:, :4], np.hstack(alone), atol=1e-6)
+
+
+def blend(x):
+    mask = torch.empty(len(x), 1).bernoulli_(0.5)
+    return mask * x + (1 - mask) * x.flip(1)
+
+
+def test_a_mask_that_blends_two_versions_is_named():
+    with pytest.warns(UserWarning, match="does more than dropout"):
+        samples(around(behind_a_flag(blend)), X)
+
+
+def test_layers_keep_their_classes():
+    def run(m, x):
+        for layer in m.net:
+            x = layer(x).relu() if type(layer) is nn.Linear else layer(x)
+        return x
+
+    net = around(nn.Dropout())
+    plain = nn.Sequential(net[0], nn.ReLU(), net[1], net[2], nn.ReLU())
+    assert_array_equal(samples(toys.Forward(run, net=net), X), samples(plain, X))
+
+
+def test_a_branch_that_is_rarely_taken_stays_off():
+    def run(m, x):
+        return -x if random.random() < 0.1 and m.training else x
+
+    expected = samples(around(Mixed()), X)
+    for _ in range(5):
+        assert_array_equal(samples(around(toys.Forward(run), Mixed()), X), expected)
+
+
+@pytest.mark.parametrize("branch", [lambda x: x + 1, lambda x: F.dropout(x, 0.5)])
+def test_a_branch_that_only_later_rows_take(branch):
+    def run(m, x):
+        return branch(x) if x.abs().max() > 50 and m.training else x
+
+    module, far = around(toys.Forward(run), Mixed()), X[:1] * 200
+    model = MCDropoutClassifier(toys.frozen(module), n_passes=6, random_state=0).fit(X)
+    assert_array_equal(model.sample_proba(far), samples(module, far))
+    is_dropout = branch(torch.zeros(1)) == 0
+    is_same = np.array_equal(samples(module, far), samples(around(Mixed()), far))
+    assert is_same != is_dropout
+
+
+class Clipped(nn.Module):
+    def forward(self, x):
+        return F.dropout(x.clamp(-1, 1)) if self.training else x
+
+
+def test_a_loaded_model_keeps_what_its_fit_decided():
+    frozen = toys.frozen(nn.Sequential(Clipped(), around(nn.Dropout())))
+    with pytest.warns(UserWarning, match="stays off"):
+        model = MCDropoutClassifier(frozen).fit(X)
+    loaded = pickle.loads(pickle.dumps(model))
+    loaded.predict(X[:2] / 100)  # these rows do not show the clipping
+    assert_array_equal(loaded.sample_proba(X), model.sample_proba(X))
