@@ -20,11 +20,11 @@ test-pretrained: .venv/pretrained.installed
 docs: .venv/docs.installed
 	$(BIN)/sphinx-build --fail-on-warning --quiet docs docs/_build
 
-BENCHMARKS ?= mc_dropout solvers selective measures quality
+BENCHMARKS ?= mc_dropout solvers selective measures quality novelty growth
 
-# baal pins dependencies that its dropout code does not need.
+# baal and pytorch-ood pin dependencies that the code we time does not need.
 bench: .venv/bench.installed
-	$(BIN)/python -m pip install --no-deps baal==2.1.0 structlog h5py
+	$(BIN)/python -m pip install --no-deps baal==2.1.0 structlog h5py pytorch-ood==0.4.0
 	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit; done
 
 $(BIN)/python:

@@ -10,6 +10,9 @@ from .calibration._wrappers import (
 from .sampling._ensemble import DeepEnsembleClassifier
 from .sampling._mc_dropout import MCDropoutClassifier
 from .selective._classifier import SelectiveClassifier
+from .shift._drift import drift_test
+from .shift._novelty import NoveltyAwareClassifier
+from .shift._priors import PriorShiftClassifier
 
 if TYPE_CHECKING:
     from ._torch.mlp import MLPNet
@@ -21,8 +24,11 @@ __all__ = [
     "MCDropoutClassifier",
     "MLPNet",
     "MatrixCalibratedClassifier",
+    "NoveltyAwareClassifier",
+    "PriorShiftClassifier",
     "SelectiveClassifier",
     "TemperatureCalibratedClassifier",
+    "drift_test",
     "predict_frame",
     "predict_uncertainty",
 ]

@@ -2,7 +2,7 @@
 
 import warnings
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -27,7 +27,8 @@ from ._model.routing import check_weighted_fit, route
 from ._typing import Array, Data, Estimator, Measure, RandomState
 
 NESTING_ORDER = (
-    "Nest in the order net -> sample -> calibrate -> decide, such as "
+    "Nest in the order net -> sample -> calibrate -> shift priors -> screen for "
+    "novelty -> decide, such as "
     "SelectiveClassifier(TemperatureCalibratedClassifier(MCDropoutClassifier(net)))."
 )
 
@@ -61,7 +62,7 @@ class BaseWrapper(Wrapper, ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         X : array-like, sparse matrix, frame or dict
             Rows in any form that the estimator takes. A frozen net takes a Dataset.
         y : array-like of shape (n_samples,), default=None
-            Labels. MC dropout around a frozen net needs none, and only a few rows.
+            Labels. Around a frozen net, MC dropout and prior shift need none.
         **fit_params : dict
             Passed to the estimator's `fit`.
 
@@ -199,7 +200,8 @@ class BaseWrapper(Wrapper, ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             From `predict_proba`: "least_confidence", "margin" or "entropy". From
             `sample_proba`: "variance", "mutual_information" or "expected_entropy".
             "auto" is "variance" where there are samples, else "least_confidence".
-            "review" is the number that a :class:`SelectiveClassifier` thresholds.
+            "novelty" comes from a :class:`NoveltyAwareClassifier`, and "review" is the
+            number that a :class:`SelectiveClassifier` thresholds.
             A function `f(proba, samples)` is called on runs of rows, and gives one
             number a row; `samples` is `None` without a sampler.
 
@@ -210,7 +212,9 @@ class BaseWrapper(Wrapper, ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         """
         return self._collect(X, reducer_of(describe(self).resolve(measure)))
 
-    @available_if(lambda self: self._is_sampler or describe(self._inner()).has_samples)
+    @available_if(
+        lambda self: self._is_sampler or describe(self._members()[0]).has_samples
+    )
     def sample_proba(self, X: Data) -> Array:
         """Return the probabilities of each pass, before any calibration.
 
@@ -234,8 +238,14 @@ class BaseWrapper(Wrapper, ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         return collect(self._blocks(X), count_rows(X), reducer)[0]
 
     def _blocks(self, X: Data) -> Iterator[Block]:
+        return self._read_checked(X, lambda reader: self._predict_blocks(reader, X))
+
+    def _read_checked(
+        self, X: Data, read: Callable[[Reader], Iterator[Block]]
+    ) -> Iterator[Block]:
+        """Check X's columns, and `read` the inner model."""
         self._check_fitted()
-        inner = describe(self._inner())
+        inner = describe(self._members()[0])
         source = getattr(self, "_source", None) or released_source(inner)
         reader = Reader(inner, self._column_labels, self.output_, source)
         # A plain net checks neither the names of its columns nor their number.
@@ -246,7 +256,7 @@ class BaseWrapper(Wrapper, ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         else:
             reader.check_names(X, self)
         try:
-            yield from self._predict_blocks(reader, X)
+            yield from read(reader)
         except (RuntimeError, IndexError):
             # Another width is an error only if the net fails: sequences may vary.
             if is_ours_to_check and is_table(X):
@@ -266,10 +276,10 @@ class BaseWrapper(Wrapper, ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
                 "row is X.reshape(1, -1)."
             )
 
-    def _inner(self) -> Estimator:
+    def _members(self) -> list[Estimator]:
         if not self.__sklearn_is_fitted__():
-            return self._template()
-        return self.estimators_[0] if hasattr(self, "estimators_") else self.estimator_
+            return [self._template()]
+        return self.estimators_ if hasattr(self, "estimators_") else [self.estimator_]
 
     def _template(self) -> Estimator:
         if self.estimator is not None:

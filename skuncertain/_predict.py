@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from sklearn.utils.validation import check_is_fitted
 
 from ._arrays.blocks import score_named
 from ._arrays.labels import encode
@@ -11,8 +10,8 @@ from ._arrays.measures import reducer_of
 from ._arrays.rows import check_rows
 from ._arrays.validation import import_optional
 from ._base import BaseWrapper
-from ._model.description import Description, describe
-from ._model.inspection import quick_reader
+from ._model.description import Description
+from ._model.inspection import describe_fitted, quick_reader
 from ._typing import Array, Data, Estimator, Measure
 
 if TYPE_CHECKING:
@@ -50,7 +49,7 @@ def predict_uncertainty(
     >>> predict_uncertainty(model, X).shape
     (150,)
     """
-    description = _describe_fitted(model)
+    description = describe_fitted(model)
     reducer = reducer_of(description.resolve(measure))
     X = check_rows(X)
     reader = quick_reader(description, X)
@@ -76,7 +75,8 @@ def predict_frame(
     -------
     frame : pandas.DataFrame
         With X's index, and the columns `prediction`, `probability_<class>` for each
-        class and `uncertainty`. A :class:`SelectiveClassifier` adds `accepted`.
+        class and `uncertainty`. A :class:`NoveltyAwareClassifier` adds `novelty` and
+        `familiar`, and a :class:`SelectiveClassifier` adds `accepted`.
         An empty pandas X gives an empty frame with the same columns.
 
     Examples
@@ -119,7 +119,7 @@ class Predictions(NamedTuple):
 
 def predict_all(model: Estimator, X: Data, measure: Measure) -> Predictions:
     """Predict everything from one round of passes."""
-    description = _describe_fitted(model)
+    description = describe_fitted(model)
     final, names = description.final, description.columns
     reducers = reducer_of(description.resolve(measure)), *map(score_named, names)
     has_promise = description.is_selective and final.max_error is not None
@@ -152,7 +152,7 @@ def _has_own_rule(model: Description) -> bool:
 
 
 def _predict_nothing(model: Estimator, measure: Measure) -> Predictions:
-    description = _describe_fitted(model)
+    description = describe_fitted(model)
     description.resolve(measure)
     if description.is_plain_net:
         raise ValueError(
@@ -169,21 +169,6 @@ def _predict_nothing(model: Estimator, measure: Measure) -> Predictions:
 
 def review_measure(model: Estimator, measure: Measure = "auto") -> Measure:
     """Resolve a measure, reading "auto" as the one that the model reviews by."""
-    description = _describe_fitted(model)
+    description = describe_fitted(model)
     is_default = measure == "auto" and description.is_selective
     return "review" if is_default else description.resolve(measure)
-
-
-def _describe_fitted(model: Estimator) -> Description:
-    description = describe(model)
-    final = description.final
-    check_is_fitted(final)
-    if not (
-        (hasattr(final, "predict_proba") or description.has_samples)
-        and (description.is_net or hasattr(final, "classes_"))
-    ):
-        raise TypeError(
-            "model must be a classifier with predict_proba, or a pipeline or a search "
-            f"with refit that ends in one; got {type(final).__name__}."
-        )
-    return description

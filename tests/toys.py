@@ -12,13 +12,16 @@ from skuncertain import (
     DeepEnsembleClassifier,
     MatrixCalibratedClassifier,
     MCDropoutClassifier,
+    NoveltyAwareClassifier,
+    PriorShiftClassifier,
     SelectiveClassifier,
     TemperatureCalibratedClassifier,
 )
 
 SAMPLERS = [MCDropoutClassifier, DeepEnsembleClassifier]
 CALIBRATORS = [TemperatureCalibratedClassifier, MatrixCalibratedClassifier]
-WRAPPERS = [*SAMPLERS, *CALIBRATORS, SelectiveClassifier]
+SHIFTS = [PriorShiftClassifier, NoveltyAwareClassifier]
+WRAPPERS = [*SAMPLERS, *CALIBRATORS, *SHIFTS, SelectiveClassifier]
 
 
 def blobs(n_rows=240, n_classes=3, seed=0):

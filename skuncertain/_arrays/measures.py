@@ -61,9 +61,9 @@ def resolve_measure(
     names = ["auto", *_OF_SAMPLES, *_OF_PROBA, *added]
     if not isinstance(measure, str) or measure not in names:
         raise ValueError(
-            f"measure must be one of {names}, or a function; got {measure!r}. Other "
-            "measures need the wrapper that adds them, as 'review' needs "
-            "SelectiveClassifier."
+            f"measure must be one of {names}, or a function; got {measure!r}. Some "
+            "come from a wrapper: 'novelty' needs NoveltyAwareClassifier, and 'review' "
+            "needs SelectiveClassifier."
         )
     if measure == "auto":
         return "variance" if has_samples else "least_confidence"

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
 import numpy as np
 from scipy import sparse
@@ -45,7 +46,15 @@ def take_rows(X: Data, rows: Array | slice) -> Data:
         return sys.modules["torch.utils.data"].Subset(X, positions)
     if isinstance(X, np.ndarray) or is_tensor(X):
         return X[rows]
-    return X.tocsr()[rows] if sparse.issparse(X) else _safe_indexing(X, rows)
+    if sparse.issparse(X):
+        return X.tocsr()[rows]
+    taken = _safe_indexing(X, rows)
+    if type(taken) is list and not isinstance(X, list | tuple):
+        # A net may know a container, such as MNE's Epochs, but not a list of its rows.
+        with suppress(Exception):
+            if type(own := X[rows]) is type(X) and len(own) == len(taken):
+                return own
+    return taken
 
 
 def iter_runs(X: Data, size: int) -> Iterator[Data]:

@@ -26,6 +26,16 @@ def is_holdout(cv: Any) -> bool:
     return True
 
 
+def check_holdout(cv: Any) -> None:
+    """Refuse folds, for a wrapper that sets a threshold."""
+    if not is_holdout(cv):
+        raise ValueError(
+            f"cv must be a float, the share of rows to hold out; got {cv!r}. Folds "
+            "would need a refit, which the threshold does not carry over to. For a "
+            "split of your own, train first and use FrozenEstimator."
+        )
+
+
 def stratified_holdout(y: Array, fraction: float, rng: np.random.RandomState) -> Split:
     """Hold out a share of each class, leaving it at least one row to train on.
 
@@ -48,18 +58,19 @@ def make_holdout(
     groups: Data,
     rng: np.random.RandomState,
     stratify: bool = True,
+    at_least: int = 2,
 ) -> Split:
     """Split the rows once: by group if there are groups, else by class or at random."""
     if groups is None and stratify:
         train, held = stratified_holdout(y, fraction, rng)
     elif groups is None:
         held, train = map(
-            np.sort, np.split(rng.permutation(len(y)), [int(fraction * len(y))])
+            np.sort, np.split(rng.permutation(len(y)), [int(fraction * len(y) + 1e-9)])
         )
     else:
         splitter = GroupShuffleSplit(1, test_size=fraction, random_state=rng)
         train, held = next(splitter.split(y, groups=groups))
-    if len(held) < 2:
+    if len(held) < at_least:
         raise ValueError(
             f"Too few rows to split: cv={fraction} of n_samples={len(y)} holds out "
             f"{len(held)}. Use more rows or a larger cv, or wrap a trained net in "

@@ -28,14 +28,15 @@ class Wrapper(ABC):
     # Whether `fit` learns from the rows itself, even around a frozen estimator.
     _learns_from_rows: ClassVar[bool] = True
     _is_sampler: ClassVar[bool] = False
+    _shifts_priors: ClassVar[bool] = False
     # The scores that it adds to a block: those that `measure` can name, and those
     # that `predict_frame` shows, with their dtypes.
     _measures: ClassVar[tuple[str, ...]] = ()
     _columns: ClassVar[Mapping[str, type]] = {}
 
     @abstractmethod
-    def _inner(self) -> Estimator:
-        """Return the fitted inner model or, before fit, the one that fit will clone."""
+    def _members(self) -> list[Estimator]:
+        """Return the fitted inner models or, before fit, the one to clone."""
 
     @abstractmethod
     def _blocks(self, X: Data) -> Iterator[Block]:
@@ -115,8 +116,17 @@ class Description:
 
     @cached_property
     def inner(self) -> "Description | None":
-        """What `final` holds, if it is one of our wrappers."""
-        return describe(self.final._inner()) if self.is_wrapper else None
+        """What `final` holds, if it is one of our wrappers: its first member."""
+        return describe(self.final._members()[0]) if self.is_wrapper else None
+
+    @property
+    def members(self) -> "list[Description]":
+        return list(map(describe, self.final._members())) if self.is_wrapper else []
+
+    @property
+    def nested(self) -> "list[Description]":
+        """This, what its wrapper holds, and so on to the bottom."""
+        return [self, *self.inner.nested] if self.inner else [self]
 
     @property
     def has_threshold(self) -> bool:

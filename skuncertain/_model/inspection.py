@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 
 import numpy as np
+from sklearn.utils.validation import check_is_fitted
 
 from .._arrays.labels import (
     are_column_numbers,
@@ -15,11 +16,27 @@ from .._arrays.labels import (
 )
 from .._arrays.rows import count_rows, spread_rows, take_few, take_rows
 from .._seeding import seeded
-from .._typing import Array, Data
-from .description import Description, Wrapper
+from .._typing import Array, Data, Estimator
+from .description import Description, Wrapper, describe
 from .reading import Reader
 
 _METHODS = ("sample_proba", "predict_log_proba", "predict_proba")
+
+
+def describe_fitted(model: Estimator) -> Description:
+    """Describe a model, and refuse any but a fitted classifier with probabilities."""
+    description = describe(model)
+    final = description.final
+    check_is_fitted(final)
+    if not (
+        (hasattr(final, "predict_proba") or description.has_samples)
+        and (description.is_net or hasattr(final, "classes_"))
+    ):
+        raise TypeError(
+            "model must be a classifier with predict_proba, or a pipeline or a search "
+            f"with refit that ends in one; got {type(final).__name__}."
+        )
+    return description
 
 
 def quick_reader(model: Description, X: Data) -> Reader:
@@ -36,6 +53,8 @@ def quick_reader(model: Description, X: Data) -> Reader:
     ):
         source = "module"
     output = nets.infer_output(net, "auto" if source == "module" else "logits")
+    if output == "proba" and nets.has_own_loss(net):
+        output = nets.read_output(net, "auto", model.transform(take_few(X, 2)))
     return Reader(model, nets.declared_labels(net), output, source)
 
 
@@ -55,10 +74,10 @@ def inspect(
     from .._torch import nets
 
     net, source = model.final, _source(model)
-    kind = nets.infer_output(net, output)
-    few = model.transform(take_few(X, 32))
+    few = model.transform(take_few(X, 16))
     method = "predict_proba" if source == "sample_proba" else source
     with seeded(0):  # a net may draw even in evaluation mode
+        kind = nets.read_output(net, output, few)
         width, is_reproduced = nets.inspect_trained(net, few, kind, method)
     nets.check_training(net)
     if not (is_reproduced or model.has_samples or output == "auto"):
@@ -109,7 +128,7 @@ def check_rows_apart(reader: Reader, X: Data) -> None:
 
 def answers_each_row_alone(predict_proba: Callable[[Data], Array], X: Data) -> bool:
     """Tell whether a few rows get the same answers in other company and order."""
-    rows = spread_rows(count_rows(X), 12)
+    rows = spread_rows(count_rows(X), 9)
     together = predict_proba(take_rows(X, rows))
     parts = np.array_split(np.arange(len(rows))[::-1], 3 if len(rows) > 5 else 1)
     apart = [predict_proba(take_rows(X, rows[part])) for part in parts]

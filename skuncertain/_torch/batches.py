@@ -130,19 +130,22 @@ class Batches:
         start = 0
         for n_rows, batch in self._load(self._X, size):
             rows = np.arange(start, start + n_rows)
-            outputs = run(self._cast(batch), rows)
-            groups = [] if self.is_sliced else self._group_by_shape(rows)
-            if len(groups) > 1:
-                smallest = groups[0][:1]
-                alone = run(self.take(smallest), smallest)
-                if not agree(outputs[..., smallest - start, :], alone):
-                    parts = [run(self.take(group), group) for group in groups]
-                    order = np.argsort(np.concatenate(groups))
-                    outputs = torch.cat(parts, dim=-2)[..., order, :]
-            yield outputs
+            yield self._run_unpadded(run, batch, rows)
             start += n_rows
         if start != self.n_rows:
             raise ValueError("The net's iterator_valid must yield every row, once.")
+
+    def _run_unpadded(self, run: Run, batch: Batch, rows: Array) -> Tensor:
+        groups = self.group_by_shape(rows)
+        if len(groups) == 1:
+            return run(self._cast(batch), rows)
+        if "padding matters" not in self.kept:
+            outputs, smallest = run(self._cast(batch), rows), groups[0][:1]
+            alone = run(self.take(smallest), smallest)
+            if agree(outputs[..., smallest - rows[0], :], alone):
+                return outputs
+            self.kept["padding matters"] = True
+        return run_groups(run, self.take, groups)
 
     def _choose_dtypes(self) -> list[torch.dtype]:
         n_rows = min(2, self.n_rows)
@@ -182,9 +185,11 @@ class Batches:
             n_rows -= count
             yield count, batch
 
-    def _group_by_shape(self, rows: Array) -> list[Array]:
+    def group_by_shape(self, rows: Array) -> list[Array]:
         """Group the rows that need no padding to share a batch, the smallest first."""
-        if has_stock_collation(self.net) and not overrides(self.net, "get_iterator"):
+        if self.is_sliced or (
+            has_stock_collation(self.net) and not overrides(self.net, "get_iterator")
+        ):
             return [rows]
         dataset = self.net.get_dataset(take_rows(self._X, rows))
         groups: dict[Any, list[int]] = {}
@@ -195,6 +200,12 @@ class Batches:
             groups.setdefault(shapes, []).append(row)
         by_size = sorted(groups, key=lambda shapes: sum(map(np.prod, shapes)))
         return [np.array(groups[shapes]) for shapes in by_size]
+
+
+def run_groups(run: Run, take: Callable[[Array], Batch], groups: list[Array]) -> Tensor:
+    """Run each group of rows as a batch, and put the rows back in order."""
+    parts = [run(take(group), group) for group in groups]
+    return torch.cat(parts, dim=-2)[..., np.argsort(np.concatenate(groups)), :]
 
 
 def _shapes(inputs: Batch) -> tuple[tuple[int, ...], ...]:
@@ -216,6 +227,9 @@ class OwnBatches:
 
     def take(self, rows: Array) -> Batch:
         return take_rows(self._X, rows)
+
+    def group_by_shape(self, rows: Array) -> list[Array]:
+        return [rows]
 
     def map(self, run: Run, size: int) -> Iterator[Tensor]:
         for part in gen_batches(self.n_rows, size):

@@ -59,6 +59,25 @@ def infer_output(net: Net, output: str) -> str:
     )
 
 
+def has_own_loss(net: Net) -> bool:
+    stock = NeuralNetClassifier
+    is_own = isinstance(net, stock) and overrides(net, "get_loss", base=stock)
+    return is_own and not is_replaying(net)  # its outputs can be read only once
+
+
+def read_output(net: Net, output: str, X: Data) -> str:
+    """Like `infer_output`, for a trained net and a few of its rows.
+
+    NLLLoss implies probabilities only where `get_loss` takes their logarithm.
+    """
+    kind = infer_output(net, output)
+    if (output, kind) == ("auto", "proba") and has_own_loss(net):
+        values = to_float64(torch.cat(list(iter_outputs(net, X))))
+        if values.max() <= 0 and values.min() < 0:
+            return "log_proba"
+    return kind
+
+
 def predicts_its_own_way(net: Net, method: str) -> bool:
     """Tell whether code other than skorch's stands between module and prediction."""
     stock = (NeuralNetClassifier, NeuralNetBinaryClassifier)

@@ -66,7 +66,8 @@ class _Caster:
         rebind_clone(net, self.trial)
         # The trial must not shift the real net's random numbers.
         self._devices = [getattr(net, "device", None)]
-        with seeded(0, self._devices), suppress(TypeError):
+        # If the error is a true one, the real fit raises it again.
+        with seeded(0, self._devices), suppress(Exception):
             self.trial.initialize()  # a net that sizes its module in fit cannot yet
 
     def cast(self, X: Data) -> Data:

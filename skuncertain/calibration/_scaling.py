@@ -1,5 +1,6 @@
 """Classifiers whose X is logits."""
 
+import warnings
 from abc import ABC, abstractmethod
 from typing import Self
 
@@ -9,6 +10,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import assert_all_finite, check_consistent_length
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from .._arrays.bias import describe_bias
 from .._arrays.containers import to_host
 from .._arrays.labels import as_labels, column_labels, encode
 from .._arrays.logits import make_finite, two_columns, warn_if_probabilities
@@ -50,6 +52,10 @@ class BaseScaling(ABC, ClassifierMixin, BaseEstimator):
         -------
         self : object
         """
+        return self._fit(X, y, sample_weight, slice(None))
+
+    def _fit(self, X: Data, y: Data, sample_weight: Data, apart: Array | slice) -> Self:
+        """Fit on all rows. Those that `apart` selects are independent."""
         self.__dict__.pop("classes_", None)  # a fit that fails leaves none behind
         y = as_labels(y)
         X = self._check_logits(X, reset=True)
@@ -57,9 +63,14 @@ class BaseScaling(ABC, ClassifierMixin, BaseEstimator):
         warn_if_probabilities(X[:1000])
         logits = two_columns(X)
         classes = column_labels(y, logits.shape[1], self.labels)
-        self._solve(logits, encode(y, classes), check_weights(sample_weight, len(y)))
+        true, weights = encode(y, classes), check_weights(sample_weight, len(y))
+        self._solve(logits, true, weights)
         self.classes_ = classes
+        self._check_result(logits[apart], true[apart], weights[apart])
         return self
+
+    def _check_result(self, logits: Array, y: Array, weights: Array) -> None:
+        """Warn of what the map could not mend."""
 
     def _check_logits(self, X: Data, reset: bool) -> Array:
         X = to_host(X)
@@ -122,7 +133,8 @@ class TemperatureScaling(BaseScaling):
     """Divide logits by the temperature that minimises the log loss.
 
     The method is that of Guo et al. (2017). It never changes the predicted class.
-    Where no finite temperature is best, `fit` warns and says what it kept.
+    Where no finite temperature is best, `fit` warns and says what it kept. It also
+    warns if a clear bias toward a class remains.
 
     Parameters
     ----------
@@ -157,6 +169,21 @@ class TemperatureScaling(BaseScaling):
 
     def _scale(self, logits: Array) -> Array:
         return logits / self.temperature_
+
+    def _check_result(self, logits: Array, y: Array, weights: Array) -> None:
+        # A clear bias shows in a sample, which costs a small part of the fit.
+        size = min(len(y), max(2**16 // logits.shape[1], 200))
+        rows = np.random.default_rng(0).choice(len(y), size, replace=False)
+        proba = np.exp(self._log_proba(logits[rows].astype(float)))
+        if weights[rows].any() and (
+            bias := describe_bias(proba, y[rows], weights[rows], self.classes_)
+        ):
+            warnings.warn(
+                f"{bias} A temperature cannot mend such a bias, which class weights or "
+                "resampling leave. Use MatrixCalibratedClassifier, or MatrixScaling "
+                "for saved logits.",
+                stacklevel=3,
+            )
 
 
 class MatrixScaling(BaseScaling):

@@ -13,7 +13,8 @@ from .._arrays.labels import distinct, encode, is_among
 from .._arrays.logits import make_finite
 from .._arrays.rows import take_rows
 from .._arrays.splits import Split, is_holdout, make_folds, make_holdout
-from .._base import BaseWrapper
+from .._base import NESTING_ORDER, BaseWrapper
+from .._model.description import Description
 from .._model.fitting import Training
 from .._model.reading import Reader
 from .._seeding import draw_seed
@@ -67,6 +68,14 @@ class BaseCalibrated(BaseWrapper):
         params = fit_params | {"sample_weight": sample_weight}
         return self._check_and_fit(X, y, params, groups)
 
+    def _check_params(self, template: Description) -> None:
+        shifts = (part for part in template.nested[:-1] if part.final._shifts_priors)
+        if not template.is_trained and any(shifts):
+            raise TypeError(
+                "Calibrating on the training rows would undo PriorShiftClassifier. "
+                + NESTING_ORDER
+            )
+
     def _fit(self, training: Training, rng: np.random.RandomState) -> Reader:
         X, y, holdout = training.X, training.y, is_holdout(self.cv)
         calibrator = self._make_calibrator(len(distinct(y)))
@@ -92,7 +101,10 @@ class BaseCalibrated(BaseWrapper):
         encode(y, classes)  # a frozen estimator must know every label
         weights = None if training.weights is None else training.weights[rows]
         calibrator.set_params(labels=classes)
-        self.calibrator_ = calibrator.fit(logits, y[rows], weights)
+        apart: Array | slice = slice(None)
+        if training.groups is not None:  # one row of each
+            apart = np.unique(np.asarray(training.groups)[rows], return_index=True)[1]
+        self.calibrator_ = calibrator._fit(logits, y[rows], weights, apart)
         return reader
 
     def _predict_blocks(self, reader: Reader, X: Data) -> Iterator[Block]:

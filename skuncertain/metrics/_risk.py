@@ -2,7 +2,7 @@
 
 import numpy as np
 from scipy.special import digamma
-from sklearn.utils import check_array, check_consistent_length
+from sklearn.utils import assert_all_finite, check_array, check_consistent_length
 
 from .._arrays.containers import to_host
 from .._arrays.labels import as_labels, preview
@@ -97,8 +97,10 @@ def check_uncertainty(uncertainty: Data, n_rows: int) -> Array:
         to_host(uncertainty),
         ensure_2d=False,
         dtype=np.float64,
-        input_name="uncertainty",
+        ensure_all_finite=False,
     )
+    # Review counts an unfamiliar row as infinitely uncertain.
+    assert_all_finite(values[values != np.inf], input_name="uncertainty")
     if values.shape not in [(n_rows,), (n_rows, 1)]:
         raise ValueError(
             f"uncertainty has shape {values.shape}; expected ({n_rows},), one number "

@@ -68,6 +68,10 @@ class UncertaintyDisplay:
         check_option(kind, "kind", ["histogram", "scatter"])
         self.ax_ = ax = get_axes(ax)
         self.figure_ = ax.figure
+        # Unfamiliar rows, which are infinitely uncertain, stand just beyond the rest.
+        finite = self.uncertainty[np.isfinite(self.uncertainty)]
+        beyond = finite.max() + (np.ptp(finite) / 10 or 1) if len(finite) else 1
+        self._shown = np.minimum(self.uncertainty, beyond)
         draw = self._histogram if kind == "histogram" else self._scatter
         self.right_, self.wrong_ = (
             draw(rows, {"color": color, "label": f"{word} ({rows.sum():,})"} | kwargs)
@@ -87,9 +91,9 @@ class UncertaintyDisplay:
         return self
 
     def _histogram(self, rows: Array, style: dict[str, Any]) -> Any:
-        low, high = self.uncertainty.min(), self.uncertainty.max()
+        low, high = self._shown.min(), self._shown.max()
         edges = np.linspace(low, high if high - low > 1e-9 * abs(high) else low + 1, 31)
-        counts = np.histogram(self.uncertainty[rows], edges)[0]
+        counts = np.histogram(self._shown[rows], edges)[0]
         return self.ax_.stairs(counts, edges, **{"fill": True, "alpha": 0.55} | style)
 
     def _scatter(self, rows: Array, style: dict[str, Any]) -> Any:
@@ -97,7 +101,7 @@ class UncertaintyDisplay:
         defaults = {"s": 6, "alpha": 0.6, "rasterized": len(rows) > 5000}
         if "c" in style:
             del style["color"]
-        x, y = self.probability[rows], self.uncertainty[rows]
+        x, y = self.probability[rows], self._shown[rows]
         return self.ax_.scatter(x, y, **defaults | style)
 
     @classmethod

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from .._arrays.blocks import BLOCK_VALUES, Block, samples_by_row
 from .._arrays.labels import encode
 from .._arrays.rows import iter_runs, take_few
-from .._base import BaseWrapper
+from .._base import NESTING_ORDER, BaseWrapper
 from .._model.description import Description, describe
 from .._model.fitting import Training, params_named
 from .._model.inspection import check_rows_apart
@@ -100,6 +100,12 @@ class DeepEnsembleClassifier(BaseWrapper):
     def _check_params(self, template: Description) -> None:
         check_scalar(self.n_estimators, "n_estimators", Integral, min_val=2)
         check_scalar(self.verbose, "verbose", Integral, min_val=0)
+        if template.columns and not template.is_selective:
+            raise TypeError(
+                "An ensemble cannot average its members' "
+                f"{' and '.join(template.columns)}, so the wrapper that adds them must "
+                f"be outside it. {NESTING_ORDER}"
+            )
 
     def _fit(self, training: Training, rng: np.random.RandomState) -> Reader:
         for net in training.template.nets:

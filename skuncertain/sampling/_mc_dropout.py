@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from .._arrays.blocks import Block, average_passes, samples_by_row
 from .._arrays.labels import encode
-from .._arrays.rows import count_rows
+from .._arrays.rows import count_rows, take_few
 from .._base import NESTING_ORDER, BaseWrapper
 from .._model.description import Description
 from .._model.fitting import Training
@@ -118,7 +118,7 @@ class MCDropoutClassifier(BaseWrapper):
     def _check_passes(self, reader: Reader, X: Data) -> None:
         """Refuse passes that are all the same, and warn of any that are unsound."""
         self._decisions: Decisions | None = None
-        passes, spreads = self._passes(reader, min(self.n_passes_, 20)), []
+        passes, spreads = self._passes(reader, min(self.n_passes_, 8)), []
 
         def predict_proba(rows: Data) -> Array:
             logits = np.concatenate(list(_iter_logits(reader, passes, rows)), axis=1)
@@ -127,6 +127,9 @@ class MCDropoutClassifier(BaseWrapper):
 
         is_steady = answers_each_row_alone(predict_proba, X)
         caveats, self._decisions = sorted(passes.caveats), passes.decisions
+        if not any(spreads):  # a very low rate may need all the passes
+            passes = self._passes(reader, self.n_passes_)
+            predict_proba(take_few(X, 16))
         if not any(spreads):
             raise ValueError(
                 "All passes gave the same output, so every uncertainty would be zero. "

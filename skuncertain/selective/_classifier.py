@@ -11,7 +11,7 @@ from .._arrays.blocks import Block
 from .._arrays.labels import encode, find_columns, preview
 from .._arrays.measures import reducer_of
 from .._arrays.rows import take_rows
-from .._arrays.splits import is_holdout, make_holdout
+from .._arrays.splits import check_holdout, make_holdout
 from .._arrays.validation import check_fraction
 from .._base import BaseWrapper
 from .._model.description import Description
@@ -27,7 +27,9 @@ class SelectiveClassifier(BaseWrapper):
 
     The threshold is set by a budget, or by a promise about the error of the accepted
     rows. Either is learnt on rows that the estimator never saw. `predict` always
-    returns labels; :meth:`accept` says which to trust.
+    returns labels; :meth:`accept` says which to trust. Around a
+    :class:`NoveltyAwareClassifier`, an unfamiliar row is infinitely uncertain: it is
+    never accepted, and counts toward the budget.
 
     Parameters
     ----------
@@ -140,12 +142,7 @@ class SelectiveClassifier(BaseWrapper):
             check_fraction(self.max_error, "max_error")
         check_fraction(self.confidence_level, "confidence_level")
         template.resolve(self.measure)
-        if not is_holdout(self.cv):
-            raise ValueError(
-                f"cv must be a float, the share of rows to hold out; got {self.cv!r}. "
-                "Folds would need a refit, which the threshold does not carry over to. "
-                "For a split of your own, train first and use FrozenEstimator."
-            )
+        check_holdout(self.cv)
 
     def _fit(self, training: Training, rng: np.random.RandomState) -> Reader:
         self._warn_of_limits(training)
@@ -164,7 +161,7 @@ class SelectiveClassifier(BaseWrapper):
             X,
             classes,
             lambda block: block.log_proba.argmax(axis=1),
-            reducer_of(self.measure_),
+            self._uncertainty,
         )
         if self.max_error is None:
             self.threshold_ = threshold_for_budget(uncertainty, self.review_fraction)
@@ -176,6 +173,8 @@ class SelectiveClassifier(BaseWrapper):
                 self.confidence_level,
                 rng,
             )
+        if "familiar" in reader.description.columns:  # infinity is never accepted
+            self.threshold_ = min(self.threshold_, np.finfo(float).max)
         return reader
 
     def _warn_of_limits(self, training: Training) -> None:
@@ -211,10 +210,16 @@ class SelectiveClassifier(BaseWrapper):
         return map(self._review, reader.blocks(X, self.classes_))
 
     def _review(self, block: Block) -> Block:
-        review = cache(partial(reducer_of(self.measure_), block))
+        review = cache(partial(self._uncertainty, block))
         return block.with_scores(
             review=review, accepted=lambda: review() <= self.threshold_
         )
+
+    def _uncertainty(self, block: Block) -> Array:
+        values = reducer_of(self.measure_)(block)
+        if "familiar" in block.scores:
+            return np.where(block.scores["familiar"](), values, np.inf)
+        return values
 
 
 def _true_columns(y: Array, classes: Array) -> Array:

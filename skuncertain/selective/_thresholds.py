@@ -29,18 +29,19 @@ _NEAR_THRESHOLD = 1e-3
 
 def threshold_for_budget(uncertainty: Array, review_fraction: float) -> float:
     """Return the threshold that sends the closest share of the rows to review."""
-    values = np.sort(uncertainty)
-    n_rows = len(values)
+    values, n_rows = np.sort(uncertainty[uncertainty < np.inf]), len(uncertainty)
     cuts = 1 + np.flatnonzero(_is_safe(values, values[:-1], values[1:]))
-    accepted = np.concatenate([[0], cuts, [n_rows]])
+    accepted = np.concatenate([[0], cuts, [len(values)]])
     thresholds = [-np.inf, *(values[cuts - 1] + values[cuts]) / 2, np.inf]
     misses = np.abs(1 - accepted / n_rows - review_fraction)
     best = int(misses.argmin())
     if misses[best] > 0.05 + 1 / n_rows:
+        cause, remedy = "have the same uncertainty", "Use a measure with fewer ties."
+        if len(values) < (1 - review_fraction) * n_rows:
+            cause, remedy = "are unfamiliar", "Fit the whole model on rows like these."
         warnings.warn(
-            f"Many rows have the same uncertainty, so the closest to review_fraction="
-            f"{review_fraction} is {1 - accepted[best] / n_rows:.0%} of them. Use a "
-            "model or a measure with fewer ties.",
+            f"Many rows {cause}, so the closest to review_fraction={review_fraction} "
+            f"is {1 - accepted[best] / n_rows:.0%} of them. {remedy}",
             stacklevel=5,
         )
     return float(thresholds[best])
@@ -55,13 +56,18 @@ def threshold_for_promise(
 ) -> float:
     """Return the highest threshold whose error is shown to be at most `max_error`."""
     n_rows, level = len(wrong), (1 - confidence_level) / _N_STARTS
-    pilot, rows = np.split(rng.permutation(n_rows), [math.isqrt(n_rows)])
+    rows = rng.permutation(n_rows)
+    rows = rows[uncertainty[rows] < np.inf]  # no threshold accepts the others
+    pilot, rows = np.split(rows, [math.isqrt(len(rows))])
     rows = rows[np.argsort(uncertainty[rows])]
     values, errors = uncertainty[rows], np.append(0, np.cumsum(wrong[rows]))
 
     fewest = math.ceil(math.log(level) / math.log1p(-max_error))
     first = min(1.3 * fewest / max(len(rows), 1), 1)
-    starts = np.quantile(uncertainty[pilot], np.geomspace(first, 1, _N_STARTS + 1)[:-1])
+    starts = np.quantile(
+        uncertainty[pilot] if len(pilot) else 0.0,
+        np.geomspace(first, 1, _N_STARTS + 1)[:-1],
+    )
     # All thresholds from one edge up to the next accept the same rows.
     edges = np.union1d(values, starts)
     ends = np.append(edges[1:], np.inf)

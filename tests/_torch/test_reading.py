@@ -8,7 +8,7 @@ import torch
 from numpy.testing import assert_allclose
 from scipy.special import softmax
 from sklearn.frozen import FrozenEstimator
-from skorch import NeuralNetClassifier
+from skorch import NeuralNet, NeuralNetClassifier
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset
@@ -157,3 +157,34 @@ def test_a_net_whose_rows_are_not_apart_gives_a_warning(wrap, unsteady):
 def test_own_predictions_that_are_no_distribution_give_a_warning():
     with pytest.warns(UserWarning, match="do not sum to 1"):
         predict_frame(make(predict_nonlinearity=torch.sigmoid).fit(X, y), X)
+
+
+def test_a_loss_of_its_own_that_takes_log_probabilities():
+    kind = type("Logs", (NeuralNetClassifier,), {"get_loss": NeuralNet.get_loss})
+    net = kind(toys.Dense, module__last="log_softmax", **toys.QUICK).fit(X, y)
+    assert MCDropoutClassifier(FrozenEstimator(net)).fit(X).output_ == "log_proba"
+    found = predict_frame(net, X).filter(like="probab")
+    assert_allclose(found, np.exp(net.predict_proba(X)), atol=1e-6)
+
+
+class Epochs:
+    """Like MNE's, a container that only the net's `get_dataset` can open."""
+
+    def __init__(self, data):
+        self.data = data
+
+    def __len__(self):
+        return len(self.data)
+
+    def __getitem__(self, rows):
+        return Epochs(np.atleast_2d(self.data[rows]))
+
+
+def test_a_container_that_selects_its_own_rows():
+    class Opening(NeuralNetClassifier):
+        def get_dataset(self, X, y=None):
+            return super().get_dataset(X.data if isinstance(X, Epochs) else X, y)
+
+    model = MCDropoutClassifier(FrozenEstimator(make(Opening).initialize()))
+    found = model.fit(Epochs(X)).predict_proba(Epochs(X))
+    assert_allclose(found, model.predict_proba(X), atol=1e-6)

@@ -76,6 +76,7 @@ def test_two_classes_get_logistic_regression(scale):
     )
 
 
+@pytest.mark.filterwarnings("ignore:The class 1 has a mean probability")
 def test_it_mends_a_net_trained_with_class_weights():
     X, y = toys.blobs(3000, n_classes=2)
     net = toys.binary_net(criterion__pos_weight=torch.tensor(15.0))

@@ -7,7 +7,6 @@ from numpy.testing import assert_array_equal
 from sklearn.base import MetaEstimatorMixin
 from sklearn.datasets import make_blobs
 from sklearn.utils import estimator_checks, get_tags
-from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import skuncertain
 from skuncertain import calibration
@@ -24,17 +23,19 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:Every calibration row",
     "ignore:The net is no better than chance",
     "ignore:.*does not take sample_weight",
+    "ignore:false_alarm_rate=0.01 takes",
+    "ignore:The class .* has a mean probability",
     "ignore:Many rows have the same uncertainty",
     "ignore:.*held-out rows are of a class",
 )
 
 
-def expected_failures(estimator):
-    reason = "A net is trained, and cannot take the weights."
-    return {
-        f"check_sample_weight_equivalence_on_{kind}_data": reason
-        for kind in ("dense", "sparse")
-    }
+CANNOT_PASS = {
+    f"check_sample_weight_equivalence_on_{kind}_data": pytest.mark.xfail(
+        reason="A net is trained, and cannot take the weights."
+    )
+    for kind in ("dense", "sparse")
+}
 
 
 def tiny_net():
@@ -48,9 +49,21 @@ def around_a_tiny_net(cls):
     return model.set_params(**{k: v for k, v in fewer.items() if hasattr(model, k)})
 
 
-@parametrize_with_checks(
-    [around_a_tiny_net(cls) for cls in META_ESTIMATORS],
-    expected_failed_checks=expected_failures,
+@pytest.mark.parametrize(
+    ("estimator", "check"),
+    [
+        # scikit-learn's own ids would show a set, whose order varies by process.
+        pytest.param(
+            estimator,
+            check,
+            id=f"{cls.__name__}-{check.func.__name__}",
+            marks=CANNOT_PASS.get(check.func.__name__, ()),
+        )
+        for cls in META_ESTIMATORS
+        for estimator, check in estimator_checks.estimator_checks_generator(
+            around_a_tiny_net(cls)
+        )
+    ],
 )
 def test_meta_estimators(estimator, check):
     check(estimator)

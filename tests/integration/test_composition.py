@@ -41,6 +41,7 @@ from tests.integration.cases import across_wrappers
 X, y = toys.blobs()
 FRAME = pd.DataFrame(X.astype(float), np.arange(len(y))[::-1] + 7, list("abcd"))
 LABELS = pd.Series(np.array(["x", "y", "z"])[y], FRAME.index)
+pytestmark = pytest.mark.filterwarnings("ignore:false_alarm_rate=0.01 takes")
 every_wrapper = pytest.mark.parametrize("wrap", toys.WRAPPERS)
 
 

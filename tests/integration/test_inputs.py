@@ -19,6 +19,7 @@ from skuncertain import MLPNet, TemperatureCalibratedClassifier
 from tests import toys
 from tests.integration.cases import across_wrappers
 
+pytestmark = pytest.mark.filterwarnings("ignore:false_alarm_rate=0.01 takes")
 every_wrapper = pytest.mark.parametrize("wrap", toys.WRAPPERS)
 X, y = toys.blobs()
 COUNTS = np.round(4 * np.abs(X)).astype(np.int64)

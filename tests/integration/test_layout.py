@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-FEATURES = {"sampling", "calibration", "selective", "metrics"}
+FEATURES = {"sampling", "calibration", "shift", "selective", "metrics"}
 LAYERS = [
     {"_arrays"},
     {"_seeding", "_torch"},

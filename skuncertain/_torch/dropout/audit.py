@@ -20,6 +20,7 @@ _RESHAPES = {"to", "type_as", "view", "unsqueeze", "expand", "expand_as"}
 _LINEAR = _RESHAPES | {"mul", "div", "rsub"}  # these commute with taking a mask's mean
 _BLOCKED = -1e4  # added to an attention score, this erases it
 
+_HALVES = torch.float16, torch.bfloat16
 Fill = Literal["mean", 0, 1] | None
 
 
@@ -54,12 +55,15 @@ class Audit(TorchDispatchMode):
         Whether the masks were used simply enough for a fill to make them the identity.
     blends : bool
         Whether a mask kept one tensor exactly where it erased another.
+    eps : float
+        The epsilon of the coarsest dtype computed in, which the output may not have.
     """
 
     def __init__(self, skips_dropout: bool = False, fill: Fill = None) -> None:
         super().__init__()
         self._skips_dropout, self._fill = skips_dropout, fill
         self.rates: list[float] = []
+        self.eps = 0.0
         self.is_filled_exactly, self.blends = True, False
         self._draws: list[_Draw] = []
         # The tensors that are made of one draw and no data. They are kept alive.
@@ -90,6 +94,8 @@ class Audit(TorchDispatchMode):
             keep = keep.clone() if isinstance(keep, Tensor) else keep
             return self._start(self._filled(func(*args, **kwargs), keep), True)
         result = func(*args, **kwargs)
+        if isinstance(result, Tensor) and result.dtype in _HALVES:
+            self.eps = max(self.eps, torch.finfo(result.dtype).eps)
         if name in UNIFORM:
             return self._start(result, False)
         for tensor in inputs:

@@ -16,7 +16,7 @@ from torch import Tensor
 from ..._arrays.blocks import BLOCK_VALUES
 from ..._arrays.rows import spread_rows
 from ..._typing import Array, Data, Net
-from ..batches import Batches, OwnBatches
+from ..batches import Batches, OwnBatches, run_groups
 from ..reading import to_logits
 from ..tensors import Batch, agree
 from ..twins import Twin
@@ -166,6 +166,9 @@ class _Runner:
         """Return raw outputs of shape (n_passes, n_rows, width)."""
         with suppress(RowsNotFound):
             return self._run_together(batch, rows)
+        # Padding, too, makes rows differ from what they get alone.
+        if len(groups := self._batches.group_by_shape(rows)) > 1:
+            return run_groups(self.run, self._batches.take, groups)
         self._caveats.add(_ROW_BY_ROW)
         return torch.cat([self._run_alone(row) for row in rows], dim=1)
 

@@ -233,7 +233,8 @@ def _draw_both_ways(site: Site) -> Tensor:
 def _reproduces(trial: _Trial, reference: _Trial) -> bool:
     first, second = trial.output, reference.output
     are_outputs = isinstance(first, Tensor) and isinstance(second, Tensor)
-    return are_outputs and agree(first, second, _SAME)  # type: ignore[arg-type]
+    tolerance = max(_SAME, 8 * reference.audit.eps)
+    return are_outputs and agree(first, second, tolerance)  # type: ignore[arg-type]
 
 
 def _outside_state() -> tuple[object, ...]:

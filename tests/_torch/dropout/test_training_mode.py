@@ -257,3 +257,12 @@ def test_a_loaded_model_keeps_what_its_fit_decided():
     loaded = pickle.loads(pickle.dumps(model))
     loaded.predict(X[:2] / 100)  # these rows do not show the clipping
     assert_array_equal(loaded.sample_proba(X), model.sample_proba(X))
+
+
+def test_rounding_under_autocast_is_no_difference():
+    def run(m, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return m.net(x).float()
+
+    module = toys.Forward(run, net=around(Merging(8, 8, p=0.3)))
+    assert samples(module, X).std(axis=0).mean() > 0.01

@@ -1,0 +1,38 @@
+"""
+Unfamiliar input
+================
+
+A net that has never seen a 4 is often sure what one is. Its novelty tells them apart.
+"""
+
+from matplotlib import pyplot as plt
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
+
+from skuncertain import NoveltyAwareClassifier, drift_test, predict_frame
+
+X, y = load_digits(return_X_y=True)
+X_train, X_test, y_train, _ = train_test_split(X[y != 4], y[y != 4], random_state=0)
+model = NoveltyAwareClassifier(random_state=0).fit(X_train, y_train)
+batches = {"Known digits": X_test, "Fours": X[y == 4], "Too bright": 3 * X_test}
+
+# %%
+# Rows that are too bright even make the net surer than usual.
+
+_, (left, right) = plt.subplots(1, 2, figsize=(9, 3.5), layout="constrained")
+for name, rows in batches.items():
+    frame = predict_frame(model, rows)
+    left.ecdf(frame["uncertainty"], label=name)
+    right.ecdf(frame["novelty"])
+left.set(xlabel="Least confidence", ylabel="Share of rows below", xscale="log")
+right.set(xlabel="Novelty", xscale="log")
+right.axvline(model.threshold_, color="k", linestyle=":", label="Threshold")
+left.legend()
+legend = right.legend()
+
+# %%
+# A test of the whole batch needs no labels.
+
+for name, rows in batches.items():
+    result = drift_test(model, rows)
+    print(f"{name}: {result.unfamiliar:.0%} flagged, p = {result.pvalue:.2g}")

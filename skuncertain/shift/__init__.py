@@ -1,0 +1,1 @@
+"""Noticing unfamiliar rows, and following the data when it moves."""

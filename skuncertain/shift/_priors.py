@@ -1,0 +1,190 @@
+"""A classifier whose probabilities follow the classes' shares."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+from scipy.special import log_softmax
+from sklearn.exceptions import ConvergenceWarning
+
+from .._arrays.bias import describe_bias
+from .._arrays.blocks import Block, collect
+from .._arrays.labels import distinct, encode, preview
+from .._arrays.logits import make_finite
+from .._arrays.rows import check_rows, count_rows
+from .._base import BaseWrapper
+from .._model.description import Description
+from .._model.fitting import Training
+from .._model.reading import Reader
+from .._seeding import draw_seed
+from .._typing import Array, Data, Estimator, RandomState
+
+_MAX_STEPS = 5000
+
+
+class PriorShiftClassifier(BaseWrapper):
+    """Reweight a classifier's probabilities to other shares of the classes.
+
+    Each probability is multiplied by its class's new share over its old one (Saerens et
+    al., 2002). That is right if the probabilities are calibrated, and each class still
+    looks as it did. It voids a promise that was made on the old shares.
+
+    Parameters
+    ----------
+    estimator : estimator, default=None
+        A calibrator, any classifier with `predict_proba`, or a `Pipeline` that ends in
+        one. It is cloned and trained, unless it is inside a `FrozenEstimator`, which
+        must be fitted here on rows with the shares that it was calibrated on. `None`
+        means :class:`MLPNet`.
+    priors : dict, default=None
+        The new share of each label, such as the true shares before undersampling. With
+        `None`, probabilities pass through until :meth:`adapt` is called.
+    output : {"auto", "logits", "proba", "log_proba"}, default="auto"
+        What the module returns. "auto" decides from the net's criterion.
+    random_state : int, RandomState instance or None, default=None
+        Controls the training.
+
+    Attributes
+    ----------
+    source_priors_ : ndarray of shape (n_classes,)
+        The old shares: the estimator's mean probabilities on the rows of `fit`.
+    priors_ : ndarray of shape (n_classes,)
+        The shares in use.
+    estimator_ : estimator
+        The trained estimator.
+    classes_ : ndarray of shape (n_classes,)
+        The labels, sorted. Other attributes are as in
+        :class:`TemperatureCalibratedClassifier`.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import make_blobs
+    >>> from sklearn.linear_model import LogisticRegression
+    >>> from skuncertain import PriorShiftClassifier
+    >>> X, y = make_blobs([2000, 2000], centers=[[0], [2]], random_state=0)
+    >>> X_new, _ = make_blobs([1800, 200], centers=[[0], [2]], random_state=1)
+    >>> model = PriorShiftClassifier(LogisticRegression()).fit(X, y)
+    >>> model.adapt(X_new).priors_.round(1)
+    array([0.9, 0.1])
+    """
+
+    _needs_labels = False
+    _shifts_priors = True
+
+    def __init__(
+        self,
+        estimator: Estimator | None = None,
+        *,
+        priors: Mapping[Any, float] | None = None,
+        output: str = "auto",
+        random_state: RandomState = None,
+    ) -> None:
+        self.estimator = estimator
+        self.priors = priors
+        self.output = output
+        self.random_state = random_state
+
+    def _check_params(self, template: Description) -> None:
+        if self.priors is None:
+            return
+        if not hasattr(self.priors, "items"):
+            raise TypeError(
+                "priors must be a dict from each label to its share, such as "
+                f"{{'no': 0.9, 'yes': 0.1}}; got {self.priors!r}."
+            )
+        shares = [share for _, share in self.priors.items()]
+        are_shares = all(isinstance(s, Real) and float(s) >= 0 for s in shares)
+        if not (are_shares and abs(sum(shares) - 1) < 1e-3):
+            raise ValueError(
+                f"priors must be shares, at least 0 and with a sum of 1; got {shares}."
+            )
+
+    def _fit(self, training: Training, rng: np.random.RandomState) -> Reader:
+        X, y, weights = training.X, training.y, training.weights
+        if not training.template.is_trained:
+            self._given_shares(distinct(y))  # refuse a misspelt label before training
+        reader = training.fit(draw_seed(rng))
+        classes = training.classes(reader)
+        shares = self._given_shares(classes)
+        if self.priors is not None and len(classes) < len(self.priors):
+            raise ValueError(
+                f"priors names labels that the model lacks; its classes are "
+                f"{preview(classes)}."
+            )
+
+        (proba,) = reader.collect(X, classes, lambda block: block.proba)
+        mean = np.average(proba, axis=0, weights=weights)
+        self.source_priors_ = np.maximum(mean, np.finfo(float).eps)
+        self.priors_ = self.source_priors_.copy() if shares is None else shares
+        if y is not None and (
+            bias := describe_bias(proba, encode(y, classes), weights, classes)
+        ):
+            warnings.warn(
+                f"{bias} Reweighting needs calibrated probabilities: put the estimator "
+                "in MatrixCalibratedClassifier or, if it is frozen, pass rows with the "
+                "shares that it was calibrated on.",
+                stacklevel=4,
+            )
+        return reader
+
+    def _given_shares(self, classes: Array) -> Array | None:
+        if self.priors is None:
+            return None
+        given = dict(self.priors.items())
+        if missing := [label for label in classes.tolist() if label not in given]:
+            raise ValueError(
+                f"priors has no share for {missing[:10]}. The classes are "
+                f"{preview(classes)}; got {list(given)[:10]}."
+            )
+        shares = np.array([given[label] for label in classes.tolist()], float)
+        return shares / shares.sum()
+
+    def adapt(self, X: Data) -> Self:
+        """Estimate the classes' shares among unlabelled rows, and use them from now on.
+
+        It maximises their likelihood, with half a row a class at the old shares. Each
+        call starts afresh, and replaces `priors_`.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, frame, dict or Dataset
+            New rows, in any form that the inner estimator takes.
+
+        Returns
+        -------
+        self : object
+        """
+        self._check_fitted()
+        X = check_rows(X)
+        blocks = self._read_checked(X, lambda reader: reader.blocks(X, self.classes_))
+        (proba,) = collect(blocks, count_rows(X), lambda block: block.proba)
+        self.priors_ = estimate_priors(proba, self.source_priors_)
+        return self
+
+    def _predict_blocks(self, reader: Reader, X: Data) -> Iterator[Block]:
+        with np.errstate(divide="ignore"):
+            shift = np.log(self.priors_ / self.source_priors_)
+        for block in reader.blocks(X, self.classes_):
+            # A row may be certain of a class whose share is now 0.
+            logits = make_finite(block.log_proba) if shift.any() else block.log_proba
+            yield block._replace(log_proba=log_softmax(logits + shift, axis=1))
+
+
+def estimate_priors(proba: Array, source: Array) -> Array:
+    """Return the likeliest shares, by expectation maximisation."""
+    ratios, priors = proba / source, source
+    pseudo_rows = source * len(source) / 2
+    for _ in range(_MAX_STEPS):
+        counts = priors * (ratios.T @ (1 / (ratios @ priors))) + pseudo_rows
+        before, priors = priors, counts / counts.sum()
+        if np.abs(priors - before).max() < 1e-7:
+            return priors
+    warnings.warn(
+        "The shares did not settle, since the classifier hardly tells the classes "
+        "apart. Pass known shares as `priors` instead.",
+        ConvergenceWarning,
+        stacklevel=3,
+    )
+    return priors

@@ -1,0 +1,101 @@
+"""The distance of a row's features from those of the rows that a model knows.
+
+Features stand beside a copy of themselves at a fixed length, since a strange image
+changes their direction and a strange number changes their size. The distance is to the
+nearest known row, after whitening by the covariance within classes. Only the leading
+principal directions are kept; what lies outside them counts as one more coordinate.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from scipy import sparse
+from sklearn.utils import gen_batches
+from sklearn.utils.extmath import randomized_svd, row_norms
+
+from .._typing import Array
+
+MAX_ROWS = 4096
+MAX_DIRECTIONS = 128
+_SHRINKAGE = 0.1  # of the mean variance, added in every direction
+FAR = 1e12  # coordinates are clipped here, so that their squares fit in float32
+TINY = 1e-30
+_SEARCH_ROWS = 128  # their products with the known rows fit in the cache
+
+Table = Any  # an array, or a CSR matrix
+
+
+@dataclass(frozen=True, eq=False)
+class Reference:
+    length: float  # of the copy
+    mean: Array
+    directions: Array  # (2 * n_features, n_directions), each with its whitening
+    variances: Array  # that each direction was divided by
+    rest_variance: float  # in each direction that is not kept
+    points: Array  # the known rows, whitened
+    half_squares: Array  # of their lengths
+
+    @classmethod
+    def fit(cls, features: Table, classes: Array) -> Self:
+        """Learn from at most `MAX_ROWS` rows, whose classes are numbered."""
+        length = float(row_norms(features).mean())
+        table = _beside_copy(features, length)
+        (n_rows, width), mean = table.shape, np.asarray(table.mean(axis=0)).ravel()
+        # Centring would fill a sparse table, whose mean the directions then take in.
+        centred = table if sparse.issparse(table) else table - mean
+        basis = randomized_svd(centred, MAX_DIRECTIONS, n_iter=4, random_state=0)[2].T
+        inside = table @ basis - mean @ basis
+        total = _squared_distances(table, mean).mean()
+        rest = max(total - row_norms(inside, squared=True).mean(), 0)
+
+        counts = np.bincount(classes)
+        sums = np.zeros((len(counts), inside.shape[1]))
+        np.add.at(sums, classes, inside)
+        within = inside - sums[classes] / counts[classes, None]
+        variances, rotation = np.linalg.eigh(within.T @ within / n_rows)
+        # A class with one row, or with equal rows, shows no variance.
+        floor = _SHRINKAGE * max(variances.sum() + rest, total / 100) / width
+        floor = floor if total > 1e-12 * (mean @ mean) else 1.0
+        variances = variances.clip(min=0) + floor
+        whiten = rotation / np.sqrt(variances)
+        points = (inside @ whiten).astype(np.float32)
+        return cls(
+            length=length,
+            mean=mean,
+            directions=basis @ whiten,
+            variances=variances,
+            rest_variance=rest / max(width - len(variances), 1) + floor,
+            points=points,
+            half_squares=row_norms(points, squared=True) / 2,
+        )
+
+    def distance(self, features: Table) -> Array:
+        """Return each row's distance, which no other row affects."""
+        table = _beside_copy(features, self.length)
+        points = table @ self.directions - self.mean @ self.directions
+        rest = _squared_distances(table, self.mean) - points**2 @ self.variances
+        points = points.clip(-FAR, FAR)
+        # Products in float32 only choose the neighbour: their rounding varies by batch.
+        narrow, nearest = points.astype(np.float32), np.empty(len(points), int)
+        for rows in gen_batches(len(points), _SEARCH_ROWS):
+            closeness = narrow[rows] @ self.points.T
+            closeness -= self.half_squares
+            nearest[rows] = closeness.argmax(axis=1)
+        squares = row_norms(points - self.points[nearest], squared=True)
+        return np.sqrt(squares + rest.clip(min=0) / self.rest_variance)
+
+
+def _beside_copy(features: Table, length: float) -> Table:
+    if sparse.issparse(features):
+        scales = sparse.diags(length / (row_norms(features) + TINY))
+        return sparse.hstack([features, scales @ features], format="csr")
+    features = np.nan_to_num(features, nan=FAR).clip(-FAR, FAR)
+    scales = length / (row_norms(features) + TINY)
+    return np.hstack([features, scales[:, None] * features])
+
+
+def _squared_distances(table: Table, mean: Array) -> Array:
+    if sparse.issparse(table):
+        return row_norms(table, squared=True) - 2 * (table @ mean) + mean @ mean
+    return row_norms(table - mean, squared=True)
