@@ -20,7 +20,7 @@ test-pretrained: .venv/pretrained.installed
 docs: .venv/docs.installed
 	$(BIN)/sphinx-build --fail-on-warning --quiet docs docs/_build
 
-BENCHMARKS ?= mc_dropout solvers selective measures quality novelty growth
+BENCHMARKS ?= mc_dropout serving solvers selective measures quality novelty growth
 
 # baal and pytorch-ood pin dependencies that the code we time does not need.
 bench: .venv/bench.installed

@@ -4,108 +4,25 @@ import copy
 import multiprocessing
 import resource
 from functools import partial
-from itertools import pairwise
 
 import numpy as np
 import torch
 from baal.bayesian.caching_utils import MCCachingModule
 from baal.bayesian.dropout import MCDropoutModule
 from common import load, race, show, use_one_thread
-from sklearn.frozen import FrozenEstimator
-from skorch import NeuralNetClassifier
-from torch import nn
+from nets import (
+    Recurrent,
+    Transformer,
+    as_net,
+    cases,
+    loop,
+    mlp,
+    rows,
+    sampler,
+    with_dropout_on,
+)
 
-from skuncertain import MCDropoutClassifier, MLPNet
-
-N_PASSES = 20
-
-
-def mlp(*widths, p=0.3, norm=nn.Identity):
-    layers = []
-    for n_in, n_out in pairwise(widths[:-1]):
-        layers += [nn.Linear(n_in, n_out), norm(n_out), nn.ReLU(), nn.Dropout(p)]
-    return nn.Sequential(*layers, nn.Linear(*widths[-2:]))
-
-
-class HandWritten(nn.Module):
-    def __init__(self, norm=nn.Identity):
-        super().__init__()
-        self.first, self.second = nn.Linear(54, 256), nn.Linear(256, 256)
-        self.first_norm, self.second_norm = norm(256), norm(256)
-        self.drop, self.last = nn.Dropout(0.3), nn.Linear(256, 7)
-
-    def forward(self, X):
-        X = self.drop(torch.relu(self.first_norm(self.first(X))))
-        X = self.drop(torch.relu(self.second_norm(self.second(X))))
-        return self.last(X)
-
-
-def cnn():
-    return nn.Sequential(
-        *(nn.Conv2d(1, 32, 3), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Conv2d(32, 64, 3), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Flatten(), mlp(1600, 128, 10, p=0.5)),
-    )
-
-
-class Recurrent(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.lstm = nn.LSTM(16, 64, 2, dropout=0.3, batch_first=True)
-        self.head = nn.Sequential(nn.Dropout(0.3), nn.Linear(64, 4))
-
-    def forward(self, X):
-        return self.head(self.lstm(X)[0][:, -1])
-
-
-class Transformer(nn.Module):
-    def __init__(self):
-        super().__init__()
-        layer = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
-        self.embed, self.head = nn.Linear(16, 64), nn.Linear(64, 4)
-        self.encode = nn.TransformerEncoder(layer, 2)
-
-    def forward(self, X):
-        return self.head(self.encode(self.embed(X)).mean(1))
-
-
-def rows(*shape):
-    return np.random.default_rng(0).standard_normal(shape, dtype=np.float32)
-
-
-def as_net(module):
-    return NeuralNetClassifier(module, criterion=nn.CrossEntropyLoss).initialize()
-
-
-def sampler(net, X, n_passes=N_PASSES, seed=0):
-    model = MCDropoutClassifier(FrozenEstimator(net), n_passes=n_passes)
-    return model.set_params(random_state=seed).fit(X[:16])
-
-
-def cases():
-    table = rows(20_000, 54)
-    yield "MLP 54-256-256-7", as_net(mlp(54, 256, 256, 7)), table
-    yield "  with BatchNorm", as_net(mlp(54, 256, 256, 7, norm=nn.BatchNorm1d)), table
-    yield "  hand-written", as_net(HandWritten()), table
-    yield "  hand-written, BatchNorm", as_net(HandWritten(nn.BatchNorm1d)), table
-    wide = mlp(784, 512, 512, 512, 10, p=0.5)
-    yield "MLP 784-512-512-512-10", as_net(wide), rows(8_000, 784)
-    table = rows(50_000, 12)
-    yield "MLPNet", MLPNet(max_epochs=1).fit(table, table[:, 0] > 0), table
-    yield "CNN, dropout in head", as_net(cnn()), rows(2_000, 1, 28, 28)
-    yield "LSTM", as_net(Recurrent()), rows(1_000, 32, 16)
-    yield "Transformer", as_net(Transformer()), rows(256, 32, 16)
-
-
-@torch.inference_mode()
-def loop(module, X, batch_size, n_passes=N_PASSES):
-    """Return the variance of the favoured class, as `predict_uncertainty` does."""
-    parts = []
-    for batch in torch.from_numpy(X).split(batch_size):
-        samples = torch.stack([module(batch).softmax(1) for _ in range(n_passes)])
-        top = samples.mean(0).argmax(1)
-        parts.append(samples[:, torch.arange(len(top)), top].var(0, correction=0))
-    return torch.cat(parts)
+from skuncertain import MLPNet
 
 
 @torch.inference_mode()
@@ -114,10 +31,7 @@ def single_pass(module, X, batch_size):
 
 
 def peers(module):
-    plain = copy.deepcopy(module).train()
-    for layer in plain.modules():
-        layer.training = not isinstance(layer, nn.BatchNorm1d)
-    yield "loop", plain
+    yield "loop", with_dropout_on(module)
     if not isinstance(module, Recurrent | Transformer):  # baal misses their dropout
         yield "baal", MCCachingModule(MCDropoutModule(copy.deepcopy(module))).eval()
 
@@ -140,13 +54,11 @@ def speed():
             "single": at_best_batch_size(single_pass, module, X),
         }
         times = race(runners | others, rounds=3)
-        one_row = race({"ours": partial(model.predict_uncertainty, X[:1])}, rounds=20)
         table[name] = {
             "vs loop": times["loop"] / times["ours"],
             "vs best peer": min(times[key] for key in others) / times["ours"],
             "single passes": times["ours"] / times["single"],
             "predict_proba calls": times["ours"] / times["skorch"],
-            "one row, ms": 1000 * one_row["ours"],
         }
     show("Speed-up, and cost in other units", table, digits=1)
 

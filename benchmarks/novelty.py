@@ -20,7 +20,7 @@ import skuncertain as sku
 from skuncertain.calibration import MatrixScaling
 
 # pytorch-ood imports torchvision for its data sets, which its detectors do not use.
-for unused in ("dataset", "model", "utils.transforms"):
+for unused in ("dataset", "loss", "model", "utils.transforms"):
     sys.modules[f"pytorch_ood.{unused}"] = MagicMock(__all__=[])
 from pytorch_ood import detector  # noqa: E402
 

@@ -2,7 +2,8 @@
 Unfamiliar input
 ================
 
-A net that has never seen a 4 is often sure what one is. Its novelty tells them apart.
+Confidence half notices a digit that the net has never seen, and rises for rows that are
+too bright. Novelty finds both.
 """
 
 from matplotlib import pyplot as plt
@@ -17,7 +18,7 @@ model = NoveltyAwareClassifier(random_state=0).fit(X_train, y_train)
 batches = {"Known digits": X_test, "Fours": X[y == 4], "Too bright": 3 * X_test}
 
 # %%
-# Rows that are too bright even make the net surer than usual.
+# Further right means more doubt.
 
 _, (left, right) = plt.subplots(1, 2, figsize=(9, 3.5), layout="constrained")
 for name, rows in batches.items():

@@ -17,7 +17,13 @@ from ._arrays.containers import is_dataset
 from ._arrays.labels import as_labels, check_label_count, distinct
 from ._arrays.logits import OUTPUTS
 from ._arrays.measures import reducer_of
-from ._arrays.rows import check_rows, count_rows, dataset_targets, is_table
+from ._arrays.rows import (
+    check_rows,
+    count_rows,
+    dataset_targets,
+    has_fitted_columns,
+    is_table,
+)
 from ._arrays.validation import check_option, check_weights
 from ._model.description import Description, Wrapper, describe
 from ._model.fitting import Training
@@ -227,7 +233,8 @@ class BaseWrapper(Wrapper, ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         -------
         samples : ndarray of shape (n_passes, n_samples, n_classes)
         """
-        return self._collect(X, samples_by_row).swapaxes(0, 1)
+        by_row = self._collect(X, lambda block: samples_by_row(block).astype(float))
+        return by_row.swapaxes(0, 1)
 
     def _predict_score(self, X: Data, name: str) -> Array:
         return self._collect(X, score_named(name))
@@ -251,10 +258,10 @@ class BaseWrapper(Wrapper, ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         # A plain net checks neither the names of its columns nor their number.
         is_bare = inner.is_plain_net and not inner.transformers
         is_ours_to_check = is_bare and hasattr(self, "n_features_in_")
-        if is_ours_to_check:
-            self._check_table(X)
-        else:
+        if not is_ours_to_check:
             reader.check_names(X, self)
+        elif not has_fitted_columns(X, self):
+            self._check_table(X)
         try:
             yield from read(reader)
         except (RuntimeError, IndexError):

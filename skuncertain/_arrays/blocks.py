@@ -9,7 +9,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import logsumexp
+from scipy.special import logsumexp, softmax
 
 from .._typing import Array
 
@@ -66,17 +66,18 @@ def collect(blocks: Iterable[Block], n_rows: int, *reducers: Reducer) -> list[Ar
     return results
 
 
-def average_passes(logits: Array) -> Block:
-    """Average the probabilities of logits of shape (n_passes, n_rows, n_classes)."""
-    samples = logits - logits.max(axis=2, keepdims=True)
-    np.exp(samples, out=samples)
-    samples /= samples.sum(axis=2, keepdims=True)
-    mean = samples.mean(axis=0)
+def average_passes(logits: Array, samples: Array | None = None) -> Block:
+    """Average the probabilities of logits of shape (n_passes, n_rows, n_classes).
+
+    `samples` is their softmax, if that is at hand. Both may be float32.
+    """
+    samples = softmax(logits, axis=2) if samples is None else samples
+    mean = samples.sum(axis=0).astype(float, copy=False) / len(samples)
     with np.errstate(divide="ignore"):
         log_proba = np.log(mean)
         # A calibrator needs the logarithm even where the probability underflows.
-        if (lost := mean.min(axis=1) < 1e-300).any():
-            extreme = logits[:, lost]
+        if (lost := mean.min(axis=1) < 1e7 * np.finfo(samples.dtype).tiny).any():
+            extreme = logits[:, lost].astype(float)
             log_samples = extreme - logsumexp(extreme, axis=2, keepdims=True)
             log_proba[lost] = logsumexp(log_samples, axis=0) - np.log(len(logits))
     return Block(log_proba, samples)

@@ -44,6 +44,13 @@ def _has_no_class(logits: Array) -> bool:
     return logits.min() == -np.inf and logits.max(axis=-1).min() == -np.inf
 
 
+def normalise(logits: Array) -> Array:
+    """Return the log-softmax of each row. SciPy's takes longer than a small net."""
+    shifted = logits - logits.max(axis=-1, keepdims=True)
+    shifted -= np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    return shifted
+
+
 def two_columns(logits: Array) -> Array:
     """Write a lone logit z as [0, z], whose softmax is sigmoid(z)."""
     if logits.shape[-1] > 1:
@@ -79,7 +86,7 @@ def make_finite(log_proba: Array) -> Array:
     It is that of float64's epsilon, where scikit-learn's log loss clips too, or the
     row's lowest finite value if that is lower.
     """
-    impossible = np.isneginf(log_proba)
+    impossible = log_proba == -np.inf
     if not impossible.any():
         return log_proba
     floor = np.log(np.finfo(np.float64).eps)

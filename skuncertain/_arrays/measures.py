@@ -11,7 +11,7 @@ from .containers import to_host
 
 
 def _entropy(proba: Array) -> Array:
-    return entr(proba).sum(axis=-1)
+    return entr(proba, dtype=float).sum(axis=-1)
 
 
 def _least_confidence(proba: Array) -> Array:
@@ -25,8 +25,8 @@ def _margin(proba: Array) -> Array:
 
 
 def _variance(samples: Array) -> Array:
-    favoured = samples.mean(axis=0).argmax(axis=1)
-    return samples[:, np.arange(len(favoured)), favoured].var(axis=0)
+    favoured = samples.sum(axis=0).argmax(axis=1)
+    return samples[:, np.arange(len(favoured)), favoured].var(axis=0, dtype=float)
 
 
 def _expected_entropy(samples: Array) -> Array:
@@ -34,7 +34,7 @@ def _expected_entropy(samples: Array) -> Array:
 
 
 def _mutual_information(samples: Array) -> Array:
-    return _entropy(samples.mean(axis=0)) - _expected_entropy(samples)
+    return _entropy(samples.mean(axis=0, dtype=float)) - _expected_entropy(samples)
 
 
 _OF_SAMPLES = {
@@ -80,6 +80,8 @@ def reducer_of(measure: Measure) -> Reducer:
     """Return the function that applies a resolved measure to a block."""
     if isinstance(measure, str) and measure not in _OF_SAMPLES | _OF_PROBA:
         return score_named(measure)
+    if isinstance(measure, str) and measure in _OF_SAMPLES:  # it reads no probability
+        return lambda block: apply_measure(measure, block.log_proba, block.samples)
     return lambda block: apply_measure(measure, block.proba, block.samples)
 
 
@@ -98,7 +100,7 @@ def _apply_function(
     function: Callable[..., object], proba: Array, samples: Array | None
 ) -> Array:
     # It gets copies, which it may sort or overwrite.
-    result = function(proba.copy(), None if samples is None else samples.copy())
+    result = function(proba.copy(), None if samples is None else samples.astype(float))
     values = np.asarray(to_host(result), dtype=float)
     if values.shape != (len(proba),):
         raise ValueError(

@@ -14,6 +14,8 @@ from .containers import is_dataset, is_instance, is_tensor, to_host, unmask
 
 def check_rows(X: Data) -> Data:
     """Return X in a form whose rows can be selected, and refuse an empty one."""
+    if type(X) is np.ndarray and X.ndim and len(X):
+        return X
     if is_instance(X, "torch.utils.data", "IterableDataset"):
         raise TypeError(
             "An IterableDataset has no fixed rows. Pass a Dataset with __getitem__ and "
@@ -27,6 +29,8 @@ def check_rows(X: Data) -> Data:
 
 
 def count_rows(X: Data) -> int:
+    if type(X) is np.ndarray:
+        return len(X)
     if not isinstance(X, Mapping):
         return X.shape[0] if sparse.issparse(X) else len(X)
     counts = {key: count_rows(value) for key, value in X.items()}
@@ -37,6 +41,8 @@ def count_rows(X: Data) -> int:
 
 def take_rows(X: Data, rows: Array | slice) -> Data:
     """Select rows by position."""
+    if isinstance(X, np.ndarray) or is_tensor(X):
+        return X[rows]
     if isinstance(X, Mapping):
         taken = {key: take_rows(value, rows) for key, value in X.items()}
         is_sliceable = is_instance(X, "skorch.helper", "SliceDict")
@@ -44,8 +50,6 @@ def take_rows(X: Data, rows: Array | slice) -> Data:
     if is_dataset(X):
         positions = range(len(X))[rows] if isinstance(rows, slice) else rows.tolist()
         return sys.modules["torch.utils.data"].Subset(X, positions)
-    if isinstance(X, np.ndarray) or is_tensor(X):
-        return X[rows]
     if sparse.issparse(X):
         return X.tocsr()[rows]
     taken = _safe_indexing(X, rows)
@@ -65,6 +69,15 @@ def iter_runs(X: Data, size: int) -> Iterator[Data]:
     else:
         for start in range(0, n_rows, size):
             yield take_rows(X, slice(start, min(start + size, n_rows)))
+
+
+def has_fitted_columns(X: Data, fitted: object) -> bool:
+    """Tell, quicker than scikit-learn can, that X has the columns that a fit saw."""
+    names = getattr(fitted, "feature_names_in_", None)
+    if names is not None:
+        return list(getattr(X, "columns", ())) == names.tolist()
+    width = getattr(fitted, "n_features_in_", None)
+    return type(X) is np.ndarray and X.ndim > 1 and X.shape[1] == width
 
 
 def is_table(X: Data) -> bool:

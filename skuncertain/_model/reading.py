@@ -6,15 +6,14 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import log_softmax
 from sklearn.compose import ColumnTransformer
 from sklearn.utils.validation import validate_data
 
 from .._arrays.blocks import Block, Reducer, collect
 from .._arrays.containers import is_dataset, to_host
 from .._arrays.labels import find_columns
-from .._arrays.logits import are_probabilities
-from .._arrays.rows import count_rows, iter_runs, take_few
+from .._arrays.logits import are_probabilities, normalise
+from .._arrays.rows import count_rows, has_fitted_columns, iter_runs, take_few
 from .._typing import Array, Data
 from .description import Description
 
@@ -44,7 +43,7 @@ class Reader(NamedTuple):
                 if samples is not None:
                     samples = self.arrange(samples, classes, 0.0)
                 scores = self.arrange(scores, classes, -np.inf)
-                yield Block(log_softmax(scores, axis=1), samples, named)
+                yield Block(normalise(scores), samples, named)
 
     def iter_transformed(self, X: Data) -> Iterator[Data]:
         """Yield runs of rows as the model's final step receives them."""
@@ -102,14 +101,13 @@ class Reader(NamedTuple):
 
     def check_names(self, X: Data, fitted: object) -> None:
         """Refuse other columns than `fitted` saw, unless the model picks by name."""
-        names = getattr(fitted, "feature_names_in_", None)
-        columns = list(getattr(X, "columns", ()))
+        has_names = hasattr(X, "columns") and hasattr(fitted, "feature_names_in_")
+        if not has_names or has_fitted_columns(X, fitted):
+            return
         first = next(iter(self.description.transformers), None)
-        if (
-            names is not None
-            and columns not in ([], list(names))
-            and not isinstance(first, ColumnTransformer)
-            and not self._ignores_order(take_few(X, 16), columns)
+        if not (
+            isinstance(first, ColumnTransformer)
+            or self._ignores_order(take_few(X, 16), list(X.columns))
         ):
             validate_data(fitted, X, reset=False, skip_check_array=True)
 

@@ -1,16 +1,15 @@
 """Giving a net its rows for prediction: every row, once, in order."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from sklearn.utils import gen_batches
 from torch import Tensor
 from torch.utils.data import DataLoader
 
 from .._arrays.containers import is_dataset
-from .._arrays.rows import count_rows, take_rows
+from .._arrays.rows import count_rows, iter_runs, take_rows
 from .._typing import Array, Data, Net
 from .inputs import (
     as_arrays,
@@ -106,7 +105,7 @@ class Batches:
             is_stock = has_stock_collation(net) and not overrides(
                 net, "get_dataset", "get_iterator", base=MLPNet
             )
-            X = net.get_dataset(X).X if is_stock else X
+            X = net._as_floats(X) if is_stock else X
         else:
             X, is_stock = as_arrays(net, X), has_stock_loading(net)
         entries = X.values() if isinstance(X, dict) else [X]
@@ -116,7 +115,6 @@ class Batches:
             and not overrides(net, "evaluation_step")  # it may read the batch's y
         )
         self._X, self.n_rows = X, count_rows(X)
-        self._dtypes = None if isinstance(net, MLPNet) else self._choose_dtypes()
 
     def forward(self, twin: Twin, batch: Batch, n_rows: int) -> Tensor:
         return forward(twin.inside(self.net), batch, n_rows)
@@ -124,6 +122,12 @@ class Batches:
     def take(self, rows: Array) -> Batch:
         """Return one batch of these rows."""
         return self._cast(next(self._load(take_rows(self._X, rows), len(rows)))[1])
+
+    def row_shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Return the shapes of the first row's inputs."""
+        if self.is_sliced:
+            return tuple(shape[1:] for shape in _shapes(self._X))
+        return _shapes(self.take(np.arange(1))[0])
 
     def map(self, run: Run, size: int) -> Iterator[Tensor]:
         """Run each batch, such that no row's output depends on how it was padded."""
@@ -147,7 +151,15 @@ class Batches:
             self.kept["padding matters"] = True
         return run_groups(run, self.take, groups)
 
-    def _choose_dtypes(self) -> list[torch.dtype]:
+    def _cast(self, batch: Batch) -> Batch:
+        if isinstance(self.net, MLPNet):  # its module casts
+            return batch
+        inputs, *rest = batch
+        names = tuple(inputs) if isinstance(inputs, Mapping) else ()
+        key = "dtypes", names, *[tensor.dtype for tensor in list_tensors(inputs)]
+        return cast_batch(inputs, self.kept.get(key) or self._try_dtypes(key)), *rest
+
+    def _try_dtypes(self, key: Hashable) -> list[torch.dtype]:
         n_rows = min(2, self.n_rows)
         _, (inputs, *rest) = next(self._load(take_rows(self._X, slice(n_rows)), n_rows))
         real = float_dtype(self.net)
@@ -156,23 +168,15 @@ class Batches:
         def run(dtypes: list[torch.dtype]) -> None:
             _try(self.net, self.kept, (cast_batch(inputs, dtypes), *rest))
 
-        names = tuple(inputs) if isinstance(inputs, Mapping) else ()
-        dtypes = self.kept.get((options, names)) or first_working(options, real, run)
-        self.kept[options, names] = dtypes
-        return dtypes or likeliest_dtypes(self.net, options)
-
-    def _cast(self, batch: Batch) -> Batch:
-        if self._dtypes is None:
-            return batch
-        return cast_batch(batch[0], self._dtypes), *batch[1:]
+        self.kept[key] = first_working(options, real, run)
+        return self.kept[key] or likeliest_dtypes(self.net, options)
 
     def _load(self, X: Data, size: int) -> Iterator[tuple[int, Batch]]:
         """Yield each batch with its number of rows."""
         n_rows = count_rows(X)
         if self.is_sliced:
-            for part in gen_batches(n_rows, size):
-                inputs = map_tensors(as_tensor, take_rows(X, part), ARRAYS)
-                yield part.stop - part.start, (inputs, None)
+            for part in iter_runs(X, size):
+                yield count_rows(part), (map_tensors(as_tensor, part, ARRAYS), None)
             return
         net = in_order(self.net, size, n_rows)
         has_own_size = overrides(self.net, "get_iterator")
@@ -228,10 +232,12 @@ class OwnBatches:
     def take(self, rows: Array) -> Batch:
         return take_rows(self._X, rows)
 
+    def row_shapes(self) -> tuple[tuple[int, ...], ...]:
+        return _shapes(self.take(np.arange(1)))
+
     def group_by_shape(self, rows: Array) -> list[Array]:
         return [rows]
 
     def map(self, run: Run, size: int) -> Iterator[Tensor]:
-        for part in gen_batches(self.n_rows, size):
-            rows = np.arange(part.start, part.stop)
+        for rows in iter_runs(np.arange(self.n_rows), size):
             yield run(self.take(rows), rows)

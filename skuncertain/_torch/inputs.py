@@ -50,6 +50,8 @@ def has_stock_loading(net: Net) -> bool:
 
 def as_arrays(net: Net, X: Data) -> Data:
     """Turn frames, lists and sparse containers into what skorch can load."""
+    if _is_numeric_array(X):
+        return X
     if isinstance(X, Mapping):
         return {key: as_arrays(net, value) for key, value in X.items()}
     if sparse.issparse(X):
@@ -57,7 +59,7 @@ def as_arrays(net: Net, X: Data) -> Data:
     if isinstance(X, Tensor):
         return X.detach()
     X = unmask(X)
-    if is_dataset(X) or isinstance(X, SliceDataset) or _is_numeric_array(X):
+    if is_dataset(X) or isinstance(X, SliceDataset):
         return X
     if not has_stock_loading(net):
         return X  # the user's own loading code knows what to do with it
@@ -113,8 +115,6 @@ def first_working(
     options: Options, real: torch.dtype, run: Callable[[list[torch.dtype]], object]
 ) -> list[torch.dtype] | None:
     """Return the first choice among the inputs' options that the module can `run`."""
-    if all(len(choices) == 1 for choices in options):
-        return [choices[0] for choices in options]
     for dtypes in itertools.islice(_readings(options, real), 100):
         with suppress(Exception):
             run(dtypes)
@@ -150,7 +150,7 @@ def cast_batch(inputs: Batch, dtypes: list[torch.dtype]) -> Batch:
 def _cast_tensor(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if tensor.is_floating_point() and not dtype.is_floating_point:
         _check_whole(tensor)
-    return tensor.to(dtype)
+    return as_tensor(tensor, dtype)
 
 
 def _is_whole(tensor: Tensor) -> bool:
@@ -173,8 +173,11 @@ def cast_whole(net: Net, X: Data, run: Callable[[Batch], object]) -> Data:
         return map_tensors(lambda a: _cast_floats(a, real), X, ARRAYS)
     few = map_tensors(as_tensor, take_few(X, 2), ARRAYS)
     options = tuple(dtype_options(tensor, real) for tensor in list_tensors(few))
-    found = first_working(options, real, lambda dtypes: run(cast_batch(few, dtypes)))
-    dtypes = iter(found or likeliest_dtypes(net, options))
+    found = [choices[0] for choices in options]
+    if any(len(choices) > 1 for choices in options):
+        working = first_working(options, real, lambda to: run(cast_batch(few, to)))
+        found = working or likeliest_dtypes(net, options)
+    dtypes = iter(found)
     return map_tensors(lambda array: _with_dtype(array, next(dtypes)), X, ARRAYS)
 
 

@@ -27,6 +27,7 @@ from torch.utils.data import DataLoader, Subset
 
 from .._arrays.containers import is_dataset, to_host
 from .._arrays.labels import as_labels, check_label_list, distinct, encode
+from .._arrays.rows import has_fitted_columns
 from .._arrays.splits import stratified_holdout
 from .._seeding import draw_seed, seeded
 from .._typing import Array, Data, Net, RandomState
@@ -277,6 +278,15 @@ class MLPNet(NeuralNetClassifier):
             self, to_host(X), reset=reset, accept_sparse="csr", dtype=dtypes
         )
         return sparse.csr_matrix(X) if sparse.issparse(X) else X
+
+    def _as_floats(self, X: Data) -> Any:
+        """Like `_check_table`, but quick for a clean array or frame."""
+        if has_fitted_columns(X, self):
+            table = np.asarray(X)
+            is_clean = table.ndim == 2 and table.dtype.kind in "biuf"
+            if is_clean and np.abs(table).max() < np.finfo(np.float32).max:
+                return table
+        return self._check_table(X)
 
     def _start(self, X: Any) -> Any:
         """Make a new module with X's scales, and return X in its dtype."""

@@ -1,6 +1,7 @@
 """Tensors in nested containers, and the operators that act on them."""
 
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -23,7 +24,7 @@ def map_tensors(func: Callable[[Any], Any], value: Any, kind: Any = Tensor) -> A
         if hasattr(value, "_fields"):
             return type(value)(*items)
         return items if isinstance(value, list) else tuple(items)
-    if isinstance(value, Mapping):
+    if value is not None and isinstance(value, Mapping):
         return {key: map_tensors(func, item, kind) for key, item in value.items()}
     return value
 
@@ -41,18 +42,21 @@ def list_tensors(value: object, kind: Any = Tensor) -> list[Any]:
 
 def as_tensor(array: Any, dtype: torch.dtype | None = None) -> Tensor:
     """Return a dense tensor, which may share the array's memory."""
-    if sparse.issparse(array):
-        array = array.toarray()
-    if isinstance(array, np.ndarray):
-        array = torch.from_numpy(shareable(array))
-    return array.to(dtype or array.dtype)
+    if not isinstance(array, Tensor):
+        is_dense = isinstance(array, np.ndarray)
+        array = torch.from_numpy(shareable(array if is_dense else array.toarray()))
+    return array if dtype in (None, array.dtype) else array.to(dtype)
 
 
 def shareable(array: np.ndarray, dtype: Any = None) -> np.ndarray:
     """Return the array, or a copy if torch could not share its memory."""
-    array = np.require(array, dtype, requirements=["C", "W"])
+    array = np.asarray(array, dtype, order="C")
     # One row of a reversed table counts as contiguous.
-    return array.copy() if min(array.strides, default=0) < 0 else array
+    return (
+        array
+        if array.flags.writeable and min(array.strides, default=0) >= 0
+        else array.copy()
+    )
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -75,6 +79,7 @@ def agree(first: Tensor, second: Tensor, tolerance: float = 1e-5) -> bool:
     )
 
 
+@cache
 def name_of(func: Operator) -> str:
     """Return an operator's name, which its in-place form shares."""
     return func.overloadpacket.__name__.removesuffix("_")
@@ -82,17 +87,26 @@ def name_of(func: Operator) -> str:
 
 def named_arguments(func: Operator, args: tuple, kwargs: dict) -> dict[str, Any]:
     """Return all of an operator's arguments by name, defaults included."""
-    schema = func._schema.arguments
-    named = {argument.name: argument.default_value for argument in schema}
+    named = _defaults(func)
     return named | dict(zip(named, args, strict=False)) | kwargs
+
+
+@cache
+def _defaults(func: Operator) -> dict[str, Any]:
+    return {
+        argument.name: argument.default_value for argument in func._schema.arguments
+    }
 
 
 def written_by(func: Operator, args: tuple, kwargs: dict) -> list[Tensor]:
     """Return the arguments that an operator overwrites."""
-    if not (hasattr(func, "_schema") and func._schema.is_mutable):
+    if not (names := _written_names(func)):
         return []
     named = named_arguments(func, args, kwargs)
-    schema = func._schema.arguments
-    return list_tensors(
-        [named[a.name] for a in schema if a.alias_info and a.alias_info.is_write]
-    )
+    return list_tensors([named[name] for name in names])
+
+
+@cache
+def _written_names(func: Operator) -> list[str]:
+    schema = func._schema.arguments if hasattr(func, "_schema") else []
+    return [a.name for a in schema if a.alias_info and a.alias_info.is_write]

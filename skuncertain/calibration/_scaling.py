@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from typing import Self
 
 import numpy as np
-from scipy.special import log_softmax
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import assert_all_finite, check_consistent_length
 from sklearn.utils.validation import check_is_fitted, validate_data
@@ -13,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from .._arrays.bias import describe_bias
 from .._arrays.containers import to_host
 from .._arrays.labels import as_labels, column_labels, encode
-from .._arrays.logits import make_finite, two_columns, warn_if_probabilities
+from .._arrays.logits import make_finite, normalise, two_columns, warn_if_probabilities
 from .._arrays.validation import check_option, check_weights, count_effective_rows
 from .._typing import Array, Data
 from ._matrix import Penalty, apply_linear, fit_linear, smoothed_log_proba
@@ -97,7 +96,7 @@ class BaseScaling(ABC, ClassifierMixin, BaseEstimator):
         return self._log_proba(logits)
 
     def _log_proba(self, logits: Array) -> Array:
-        return log_softmax(self._scale(logits), axis=1)
+        return normalise(self._scale(logits))
 
     def predict_proba(self, X: Data) -> Array:
         """Return the calibrated probabilities.

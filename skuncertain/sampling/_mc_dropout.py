@@ -121,7 +121,7 @@ class MCDropoutClassifier(BaseWrapper):
         passes, spreads = self._passes(reader, min(self.n_passes_, 8)), []
 
         def predict_proba(rows: Data) -> Array:
-            logits = np.concatenate(list(_iter_logits(reader, passes, rows)), axis=1)
+            logits = np.hstack([part for part, _ in _iter_logits(reader, passes, rows)])
             spreads.append(not np.allclose(logits, logits[0], rtol=1e-6, atol=1e-7))
             return samples_by_row(average_passes(logits))
 
@@ -147,20 +147,32 @@ class MCDropoutClassifier(BaseWrapper):
             warnings.warn(caveat, stacklevel=5)
 
     def _passes(self, reader: Reader, n_passes: int) -> "Passes":
-        from .._torch.dropout.masks import Uniforms
         from .._torch.dropout.passes import Passes
 
-        net, uniforms = reader.description.final, Uniforms(self.seed_, n_passes)
+        net, output = reader.description.final, str(reader.output)
         decisions = getattr(self, "_decisions", None)  # version 0.1.0 saved none
-        return Passes(net, str(reader.output), reader.source, uniforms, decisions)
+        return Passes(net, output, reader.source, self.seed_, n_passes, decisions)
 
     def _predict_blocks(self, reader: Reader, X: Data) -> Iterator[Block]:
-        with tqdm(total=count_rows(X), unit="row", disable=not self.verbose) as bar:
-            for logits in _iter_logits(reader, self._passes(reader, self.n_passes_), X):
-                yield average_passes(reader.arrange(logits, self.classes_, -np.inf))
-                bar.update(logits.shape[1])
+        blocks = self._average(reader, X)
+        return _with_progress(blocks, count_rows(X)) if self.verbose else blocks
+
+    def _average(self, reader: Reader, X: Data) -> Iterator[Block]:
+        passes = self._passes(reader, self.n_passes_)
+        for logits, samples in _iter_logits(reader, passes, X):
+            arranged = reader.arrange(logits, self.classes_, -np.inf)
+            yield average_passes(arranged, samples if arranged is logits else None)
 
 
-def _iter_logits(reader: Reader, passes: "Passes", X: Data) -> Iterator[Array]:
+def _with_progress(blocks: Iterator[Block], n_rows: int) -> Iterator[Block]:
+    with tqdm(total=n_rows, unit="row") as bar:
+        for block in blocks:
+            yield block
+            bar.update(len(block.log_proba))
+
+
+def _iter_logits(
+    reader: Reader, passes: "Passes", X: Data
+) -> Iterator[tuple[Array, Array]]:
     for rows in reader.iter_transformed(X):
         yield from passes.iter_logits(rows)

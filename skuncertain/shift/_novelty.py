@@ -7,10 +7,10 @@ from functools import cache, partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from scipy.special import log_softmax
 
 from .._arrays.blocks import Block, Score
 from .._arrays.labels import distinct, encode
+from .._arrays.logits import normalise
 from .._arrays.rows import count_rows, iter_runs, take_rows
 from .._arrays.splits import check_holdout, make_holdout
 from .._arrays.validation import check_fraction
@@ -220,7 +220,7 @@ class NoveltyAwareClassifier(BaseWrapper):
                 logits = to_logits(raw, str(reader.output))
                 logits = reader.arrange(logits, self.classes_, -np.inf)
                 novelty = cache(partial(self._reference.distance, features))
-                yield self._screen(Block(log_softmax(logits, axis=1)), novelty)
+                yield self._screen(Block(normalise(logits)), novelty)
 
     def _screen(self, block: Block, novelty: Score) -> Block:
         return block.with_scores(

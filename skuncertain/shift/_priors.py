@@ -6,13 +6,12 @@ from numbers import Real
 from typing import Any, Self
 
 import numpy as np
-from scipy.special import log_softmax
 from sklearn.exceptions import ConvergenceWarning
 
 from .._arrays.bias import describe_bias
 from .._arrays.blocks import Block, collect
 from .._arrays.labels import distinct, encode, preview
-from .._arrays.logits import make_finite
+from .._arrays.logits import make_finite, normalise
 from .._arrays.rows import check_rows, count_rows
 from .._base import BaseWrapper
 from .._model.description import Description
@@ -169,7 +168,7 @@ class PriorShiftClassifier(BaseWrapper):
         for block in reader.blocks(X, self.classes_):
             # A row may be certain of a class whose share is now 0.
             logits = make_finite(block.log_proba) if shift.any() else block.log_proba
-            yield block._replace(log_proba=log_softmax(logits + shift, axis=1))
+            yield block._replace(log_proba=normalise(logits + shift))
 
 
 def estimate_priors(proba: Array, source: Array) -> Array:

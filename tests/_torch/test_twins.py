@@ -190,3 +190,15 @@ def test_one_net_in_two_places():
     net = toys.net()
     vote = VotingClassifier([("a", net), ("b", net)], voting="soft")
     assert TemperatureCalibratedClassifier(vote).fit(*toys.blobs()).score(X, y) > 0.7
+
+
+@both
+def test_bulk_is_shared_and_not_copied(wrap):
+    seen, module = [], toys.Dense()
+    module.register_buffer("table", torch.zeros(20_000))
+    module.words = dict.fromkeys(range(20_000))
+    module.register_forward_pre_hook(
+        lambda twin, args: seen.append((twin.table.data_ptr(), id(twin.words)))
+    )
+    wrap(toys.frozen(module)).fit(X, y).predict(X[:1])
+    assert set(seen) == {(module.table.data_ptr(), id(module.words))}

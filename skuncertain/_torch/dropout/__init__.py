@@ -1,6 +1,7 @@
 """MC dropout's passes.
 
-`passes` runs them, by the `plan` that was made for the net. `operators` gives each
-kind of dropout its mask from `masks`. `switches` and `audit` separate dropout from the
-rest of training mode. `replay` and `pruning` are the fast paths.
+`passes` turns rows into logits, by the `plan` that was made for the net. `switches` and
+`audit` separate dropout from the rest of training mode. `operators` gives each kind of
+dropout its mask from `masks`. `runner` runs a batch, on the fast paths of `replay` and
+`pruning` where it can.
 """

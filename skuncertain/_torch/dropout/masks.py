@@ -7,6 +7,8 @@ device, in any thread and with any NumPy or torch. Saved models hold only the se
 changing the arithmetic here changes their predictions.
 """
 
+import copy
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +20,8 @@ from ..._typing import Array
 Shape = tuple[int, ...]
 
 _N_ORDERS = 64
+_SMALL_SITE = 2**16  # values over all passes; the masks of such a site are kept
+_KEPT_SITES = 256
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -48,6 +52,13 @@ class Uniforms:
         ranks = np.argsort(keys, axis=1).astype(np.int64)
         self._orders = np.tile((ranks << 32) // n_passes, 2).astype(np.uint32).ravel()
         self._elements: dict[int, tuple[Array, Array]] = {}
+        self.kept: dict[Site, Tensor] = {}
+
+    def for_one_call(self) -> "Uniforms":
+        """Return a copy that shares the small masks, and not the hashes."""
+        other = copy.copy(self)
+        other._elements = {}
+        return other
 
     def draw(self, site: int, shape: Shape, index: int) -> Array:
         """Return the numbers of one site in pass `index`."""
@@ -121,20 +132,35 @@ class Masks:
 
     def draw(self, site: Site, index: int) -> Tensor:
         """Return the values of a site in pass `index`, broadcastable to its shape."""
-        shape, folded_axis = self._shape_of_one_row(site)
-        numbers = self.uniforms.draw(site.number, shape, index)
-        if site.keep is None:
-            values = (numbers >> 8) / 2**24  # below 1 in float32 too
+        shape, axis = self._shape_of_one_row(site)
+        if (small := self._all_passes_if_small(site, shape)) is not None:
+            values = small[index]
         else:
-            values = (numbers < np.int64(round(site.keep * 2**32))) * site.scale
-        if folded_axis is not None and self.rows_first:
-            values = np.concatenate([values] * self.n_rows, axis=folded_axis)
-        elif folded_axis is not None:
-            values = np.repeat(values, self.n_rows, axis=folded_axis)
-        values = values if site.shape else values.reshape(())
-        return torch.from_numpy(values).to(site.device, site.dtype)
+            values = _as_mask(self.uniforms.draw(site.number, shape, index), site)
+        if axis is not None and shape[axis] > 1:  # rows are folded into this axis
+            if self.rows_first:
+                values = torch.cat([values] * self.n_rows, dim=axis)
+            else:
+                values = values.repeat_interleave(self.n_rows, dim=axis)
+        return values if site.shape else values.reshape(())
+
+    def _all_passes_if_small(self, site: Site, shape: Shape) -> Tensor | None:
+        kept, key = self.uniforms.kept, site._replace(shape=shape)
+        n_passes = self.uniforms.n_passes
+        if (values := kept.get(key)) is None and math.prod(
+            shape
+        ) * n_passes <= _SMALL_SITE:
+            if len(kept) >= _KEPT_SITES:
+                kept.clear()
+            values = kept[key] = self._draw_passes(site, shape, n_passes)
+        return values
+
+    def _draw_passes(self, site: Site, shape: Shape, n_passes: int) -> Tensor:
+        numbers = [self.uniforms.draw(site.number, shape, i) for i in range(n_passes)]
+        return _as_mask(np.array(numbers), site)
 
     def _shape_of_one_row(self, site: Site) -> tuple[Shape, int | None]:
+        """Return it, and the axis that holds the rows if there is one."""
         shape = site.shape or (1,)
         if self.n_rows == 1:
             return shape, None
@@ -151,8 +177,34 @@ class Masks:
         axis = min(axes, key=alone.__getitem__)  # padding may stretch another as much
         is_folded = alone[axis] > 1
         self.guessed |= is_folded or len(axes) > 1
-        return (
-            *shape[:axis],
-            alone[axis],
-            *shape[axis + 1 :],
-        ), axis if is_folded else None
+        return (*shape[:axis], alone[axis], *shape[axis + 1 :]), axis
+
+
+class TiledMasks(Masks):
+    """The masks of a batch that holds all its rows once for each pass, pass by pass."""
+
+    def __init__(
+        self, uniforms: Uniforms, n_rows: int, alone: list[Shape], n_passes: int
+    ) -> None:
+        super().__init__(uniforms, n_rows * n_passes, alone)
+        self._n_passes = n_passes
+
+    def draw(self, site: Site, index: int) -> Tensor:
+        shape, axis = self._shape_of_one_row(site)
+        if self.guessed or axis is None:
+            raise RowsNotFound
+        values = self._all_passes_if_small(site, shape)
+        if values is None:
+            values = self._draw_passes(site, shape, self._n_passes)
+        values = values[: self._n_passes].transpose(0, axis + 1)[0]
+        if self.n_rows == self._n_passes:
+            return values
+        return values.repeat_interleave(self.n_rows // self._n_passes, dim=axis)
+
+
+def _as_mask(numbers: Array, site: Site) -> Tensor:
+    if site.keep is None:
+        values = torch.from_numpy((numbers >> 8) / 2**24)  # below 1 in float32 too
+        return values.to(site.dtype).to(site.device)
+    is_kept = torch.from_numpy(numbers < np.int64(round(site.keep * 2**32)))
+    return is_kept.to(site.device).to(site.dtype) * site.scale

@@ -7,6 +7,7 @@ a device picks a fused kernel that would draw its own random numbers.
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -18,6 +19,11 @@ from .masks import Shape, Site
 
 # SELU's limit for large negative input, which alpha dropout gives a dropped unit.
 _SELU_FLOOR = -1.7580993408473766
+
+
+@cache
+def _is_random(func: Operator) -> bool:
+    return torch.Tag.nondeterministic_seeded in func.tags
 
 
 class FixedDropout(TorchDispatchMode):
@@ -47,7 +53,7 @@ class FixedDropout(TorchDispatchMode):
         name, kwargs = name_of(func), kwargs or {}
         rewrite = _REWRITES.get(name)
         if rewrite is None:
-            if torch.Tag.nondeterministic_seeded in func.tags:
+            if _is_random(func):
                 raise ValueError(
                     f"The module calls torch's {name}, a random operation that is not "
                     "dropout, so its passes cannot be fixed. Put it behind an "
@@ -73,6 +79,15 @@ class FixedDropout(TorchDispatchMode):
 
     def dropout_mask(self, like: Tensor, shape: Any, p: float) -> Tensor:
         return self.mask(like, shape, 1 - p, 1 / (1 - p) if p < 1 else 0.0)
+
+
+class FirstMask(Exception):
+    """Ends a forward pass at its first mask. It holds the tensor to be masked."""
+
+
+class UpToDropout(FixedDropout):
+    def mask(self, like: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        raise FirstMask(like)
 
 
 def _dropout(mode: FixedDropout, func: Operator, a: dict[str, Any]) -> Tensor | None:

@@ -5,9 +5,9 @@ reproduce evaluation mode when its dropout is made the identity.
 """
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -35,6 +35,7 @@ class Plan(NamedTuple):
     flags_only: bool
     tried: Switches
     caveats: tuple[str, ...]  # what the user should know about the passes
+    probes: dict[Hashable, Any]  # what single rows have shown, by their shapes
 
     def is_on(self, switch: Switch) -> bool:
         return self.verdicts.get(switch.key, False)
@@ -68,7 +69,7 @@ def make_plan(
     found = {s.key: s not in search.off for s in search.with_dropout}
     tried = frozenset(search.tried)
     return Plan(
-        search.twins, found | verdicts, search.flags_only, tried, tuple(caveats)
+        search.twins, found | verdicts, search.flags_only, tried, tuple(caveats), {}
     )
 
 
@@ -223,7 +224,7 @@ class _Search:
 
 def _draw_both_ways(site: Site) -> Tensor:
     """Draw such that any threshold has a value on either side of it."""
-    values = Masks(Uniforms(0, 2)).draw(site, 0).contiguous()
+    values = Masks(Uniforms(0, 2)).draw(site, 0).clone()
     if values.numel() > 1:
         ends = (1e-3, 0.996) if site.keep is None else (0, site.scale)
         values.view(-1)[0], values.view(-1)[-1] = ends

@@ -80,6 +80,13 @@ def find_chain(tape: Tape) -> Chain | None:
     return Chain(source, layers, n_steps) if layers else None
 
 
+def is_whole_pass(chain: Chain, tape: Tape) -> bool:
+    """Tell whether the chain is all that follows the first mask, for any such batch."""
+    is_all = chain.n_steps == len(tape.steps) and tape.result in tape.steps[-1].outputs
+    constants = list_tensors(list(_describe(chain)))
+    return is_all and tape.is_straight and not any(map(tape.computed, constants))
+
+
 def _is_unit_mask(tape: Tape, step: Step, others: list[Slot]) -> bool:
     if len(others) != 1 or others[0] not in tape.sites:
         return False

@@ -5,6 +5,7 @@ Each other pass repeats only those, with its own masks. This works below Python,
 needs no tracing and takes any `forward`, in-place code included.
 """
 
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,18 +13,12 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..tensors import (
-    Operator,
-    list_tensors,
-    map_tensors,
-    memory_of,
-    name_of,
-    written_by,
-)
+from ..tensors import Operator, is_dense, list_tensors, map_tensors, name_of, written_by
 from .masks import Site
 
 # `numpy` and `tolist` read memory directly, but call this operator first.
 _EXPORTS = "resolve_conj"
+_NUMBERS = (int, float, complex)
 
 
 class CannotReplay(Exception):
@@ -46,6 +41,28 @@ class Step(NamedTuple):
     outputs: list[Slot]
 
 
+def _memory(tensor: Tensor) -> object:
+    """Return an object that lives as long as a tensor's memory, which views share."""
+    return tensor.untyped_storage() if is_dense(tensor) else tensor
+
+
+class _Live:
+    """Objects by identity, with a value each, which this does not keep alive.
+
+    Holding every tensor of a pass would take many times the memory of running it.
+    """
+
+    def __init__(self) -> None:
+        self._items: dict[int, tuple[weakref.ref, Any]] = {}
+
+    def put(self, key: object, value: Any = True) -> None:
+        self._items[id(key)] = weakref.ref(key), value
+
+    def get(self, key: object) -> Any:
+        item = self._items.get(id(key))
+        return item[1] if item is not None and item[0]() is key else None
+
+
 class Tape(TorchDispatchMode):
     """Records one pass, and replays it with other masks.
 
@@ -58,8 +75,9 @@ class Tape(TorchDispatchMode):
         The module's output.
     backups : list of pairs of tensors
         Each shared tensor that a step overwrites, and what it held before.
-    n_values : int
-        How many numbers the pass wrote, as a measure of its memory.
+    is_straight : bool
+        Whether Python read no tensor's values, so that any batch of this shape would
+        take the same steps.
     """
 
     def __init__(self) -> None:
@@ -67,23 +85,24 @@ class Tape(TorchDispatchMode):
         self.steps: list[Step] = []
         self.sites: dict[Slot, Site] = {}
         self.backups: list[tuple[Tensor, Tensor]] = []
-        self.n_values = 0
-        self._is_sound = True
-        # Tensors stay alive while recording, so that no id or address is used twice.
-        self._slots: dict[int, tuple[Slot, Tensor]] = {}
-        self._fresh: set[int] = set()  # memory that each pass allocates
-        self._varying: set[int] = set()  # that, and shared memory that steps write to
-        self._read: set[int] = set()  # memory that steps read
+        self.is_straight = self._is_sound = True
+        self._made = _Live()  # tensors that the pass computed
+        self._slots = _Live()
+        self._fresh = _Live()  # memory that each pass allocates
+        self._varying = _Live()  # that, and shared memory that steps write to
+        self._read = _Live()  # memory that steps read
 
     def add_mask(self, site: Site, mask: Tensor) -> Tensor:
         self.sites[self._add_slot(mask)] = site
         return mask
 
+    def computed(self, tensor: Tensor) -> bool:
+        return bool(self._made.get(tensor))
+
     def finish(self, output: Tensor) -> None:
         """End the recording, and raise unless it can be replayed."""
         self.result = self._refer(output)
-        self._slots.clear()
-        if not self._is_sound or memory_of(output) not in self._varying:
+        if not self._is_sound or not self._varying.get(_memory(output)):
             raise CannotReplay
         if isinstance(self.result, Slot):
             self.result.last_use = len(self.steps)
@@ -96,48 +115,54 @@ class Tape(TorchDispatchMode):
         kwargs: dict | None = None,
     ) -> object:
         kwargs = kwargs or {}
-        read = set(map(memory_of, list_tensors((args, kwargs))))
-        written = written_by(func, args, kwargs)
-        is_step = not self._varying.isdisjoint(read) or any(
-            memory_of(tensor) in self._read for tensor in written
+        inputs = list_tensors((args, kwargs))
+        read, written = list(map(_memory, inputs)), written_by(func, args, kwargs)
+        is_step = any(map(self._varying.get, read)) or any(
+            self._read.get(_memory(tensor)) for tensor in written
         )
         if is_step:
             template = map_tensors(self._refer, (args, kwargs))
-            self._read |= read
+            for memory in read:
+                self._read.put(memory)
             for tensor in written:
-                if memory_of(tensor) not in self._fresh:
+                if not self._fresh.get(_memory(tensor)):
                     self.backups.append((tensor, tensor.clone()))
-                    self._varying.add(memory_of(tensor))
+                    self._varying.put(_memory(tensor))
         result = func(*args, **kwargs)
         outputs = list_tensors(result)
-        self.n_values += sum(t.numel() for t in outputs if memory_of(t) not in read)
+        self._note(func, inputs, result, is_step)
+        leaves_torch = name_of(func) == _EXPORTS or list_tensors(result, _NUMBERS)
+        self.is_straight &= not leaves_torch
+        for tensor in outputs:
+            self._made.put(tensor)
         if is_step:
-            leaves_torch = name_of(func) == _EXPORTS or list_tensors(
-                result, int | float | complex
-            )
             has_shapes = not any(tensor.is_nested for tensor in outputs)
             if leaves_torch or not has_shapes or torch.Tag.inplace_view in func.tags:
                 self._is_sound = False
                 return result
             slots = [self._add_slot(tensor) for tensor in outputs]
-            inputs = list_tensors(template, Slot)
-            self.steps.append(Step(func, template[0], template[1], inputs, slots))
+            used = list_tensors(template, Slot)
+            self.steps.append(Step(func, template[0], template[1], used, slots))
         return result
 
+    def _note(
+        self, func: Operator, inputs: list[Tensor], result: object, is_step: bool
+    ) -> None:
+        """Let a subclass watch each operator."""
+
     def _add_slot(self, tensor: Tensor) -> Slot:
-        slot = Slot(tensor)
-        self._slots[id(tensor)] = slot, tensor
-        if memory_of(tensor) not in self._read:
-            self._fresh.add(memory_of(tensor))
-            self._varying.add(memory_of(tensor))
+        slot, memory = Slot(tensor), _memory(tensor)
+        self._slots.put(tensor, slot)
+        if not self._read.get(memory):
+            self._fresh.put(memory)
+            self._varying.put(memory)
         return slot
 
-    def _refer(self, tensor: Tensor) -> Any:
-        if id(tensor) not in self._slots:
-            if memory_of(tensor) in self._fresh:  # a view that no operator made
+    def _refer(self, tensor: Tensor) -> Tensor | Slot:
+        if (slot := self._slots.get(tensor)) is None:
+            if self._fresh.get(_memory(tensor)):  # a view that no operator made
                 self._is_sound = False
             return tensor
-        slot = self._slots[id(tensor)][0]
         slot.last_use = len(self.steps)
         return slot
 
@@ -158,7 +183,8 @@ class Tape(TorchDispatchMode):
             return values[slot]
 
         for position, step in enumerate(self.steps[start:], start):
-            args, kwargs = map_tensors(look_up, (step.args, step.kwargs), Slot)
+            args = [map_tensors(look_up, arg, Slot) for arg in step.args]
+            kwargs = map_tensors(look_up, step.kwargs, Slot) if step.kwargs else {}
             outputs = list_tensors(step.func(*args, **kwargs))
             if [t.shape for t in outputs] != [slot.shape for slot in step.outputs]:
                 raise CannotReplay

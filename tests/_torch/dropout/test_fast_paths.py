@@ -4,6 +4,7 @@ Nothing private is used. Work is what a user could observe: the rows that reach 
 `forward`, and the multiplications that torch counts.
 """
 
+import copy
 import ctypes
 from contextlib import nullcontext
 from typing import NamedTuple
@@ -87,6 +88,64 @@ def dense_flops(module, n_passes=N_PASSES):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_forward_runs_about_once_for_all_passes(name):
     assert work_of(ARCHITECTURES[name]()).forwards < 1.5
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_a_few_rows_get_the_same_passes(name):
+    module = ARCHITECTURES[name]()
+    for n_rows in (1, 7):
+        assert work_of(module, X[:n_rows], 20, in_batches=False).forwards > 0
+
+
+def test_one_row_is_one_call_of_forward():
+    calls, module = [], toys.Dense()
+    module.register_forward_pre_hook(lambda layer, args: calls.append(len(args[0])))
+    rows = toys.blobs()[0]
+    model = MCDropoutClassifier(toys.frozen(module)).fit(rows)
+    model.predict(rows[:1])
+    calls.clear()
+    model.predict(rows[1:2])
+    assert calls == [20]
+
+
+def test_rows_that_the_module_sorts_keep_their_passes():
+    def run(m, x):
+        order = x[:, 0, 0].argsort()
+        return F.dropout(x[order].sum(1))[order.argsort()]
+
+    assert work_of(custom(run), X[:7], 20, in_batches=False).forwards < 3
+
+
+def test_a_branch_after_dropout_is_followed_in_every_batch():
+    def run(m, x):
+        return m.dense(F.dropout(x.sum(1))) * (2 if x.max() > 50 else 1)
+
+    def only_dense(m, x):
+        hidden = F.dropout(x.sum(1))
+        return (m.far if x.max() > 50 else m.dense)(hidden)
+
+    rows = X.clone()
+    rows[200] = 60
+    for function in (run, only_dense):
+        module = toys.Forward(function, dense=nn.Linear(4, 3), far=nn.Linear(4, 3))
+        assert work_of(module, rows).forwards < 1.5
+
+
+def test_very_many_classes():
+    module = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Linear(8, 3000))
+    rows = toys.blobs(40)[0] * np.geomspace(1, 100, 40, dtype="f")[:, None]
+    narrow, wide = (
+        MCDropoutClassifier(toys.frozen(m), random_state=0).fit(rows)
+        for m in (module, copy.deepcopy(module).double())
+    )
+    assert_allclose(
+        narrow.predict_log_proba(rows), wide.predict_log_proba(rows), 0, 1e-3
+    )
+    for measure in ("variance", "mutual_information", "margin"):
+        found, expected = (
+            m.predict_uncertainty(rows, measure=measure) for m in (narrow, wide)
+        )
+        assert_allclose(found, expected, atol=2e-5)
 
 
 def test_the_count_of_flops_is_right_where_nothing_can_be_saved():

@@ -60,3 +60,18 @@ def test_the_measure_notices_tensors_that_are_kept():
 
 def test_the_measure_notices_arrays_that_are_kept():
     assert peak_bytes(sampler().sample_proba, TABLE[:10_000]) > 80e6 > LIMIT
+
+
+def test_memory_does_not_grow_with_the_depth():
+    def peak(depth):
+        blocks = [
+            layer for _ in range(depth) for layer in (nn.Conv1d(8, 8, 1), nn.Tanh())
+        ]
+        head = nn.AdaptiveAvgPool1d(1), nn.Flatten()
+        net = toys.frozen(nn.Sequential(nn.Dropout(), *blocks, *head))
+        rows = np.ones((128, 8, 2000), np.float32)
+        return peak_bytes(
+            MCDropoutClassifier(net, n_passes=2).fit(rows[:2]).predict, rows
+        )
+
+    assert peak(12) < 1.3 * peak(2)

@@ -1,0 +1,294 @@
+"""Running the passes of a batch, in the quickest way that gives the same answer.
+
+The general path calls the module once for each pass. A few rows run all their passes as
+one tiled batch. More rows replay a tape, and prune it where it is dense. Each fast path
+is taken only once it has reproduced the general one on a real row.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext, suppress
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..._arrays.blocks import BLOCK_VALUES
+from ..._typing import Array
+from ..batches import Batches, OwnBatches, run_groups
+from ..tensors import Batch, Operator, agree, list_tensors, map_tensors, name_of
+from ..twins import Twin
+from .masks import Masks, RowsNotFound, Shape, Site, TiledMasks, Uniforms
+from .operators import FirstMask, FixedDropout, UpToDropout
+from .plan import Plan
+from .pruning import Chain, Pruner, find_chain, is_whole_pass
+from .replay import CannotReplay, Tape
+
+_BATCH_VALUES = 2**22  # a small module gets larger batches, up to this many numbers
+_ROWS_WORTH_PRUNING = 256
+_FEW_ROWS = 3
+_CACHE_LINE = 16  # in float32 values; products run faster on rows in whole lines
+_EFFICIENT_ROWS = 128  # with fewer, a product spends its time loading the weights
+# Costs, in multiplications: of repeating one step in Python, and of moving one number.
+_STEP_COST, _MOVE_COST = 400_000, 8
+
+# Operators that can move a row to another pass of a tiled batch, or let Python do so.
+_REORDERING = {
+    *("sort", "argsort", "topk", "nonzero", "_unique2", "flip", "roll", "resolve_conj"),
+    *("_pack_padded_sequence", "index_select"),
+}
+
+_ROW_BY_ROW = (
+    "The module mixes rows in a way that hides which part of a dropout mask is whose, "
+    "so rows are run one at a time. The results are right, but slow. Apply dropout to "
+    "tensors that have an axis for the rows."
+)
+
+
+class _MeasuringTape(Tape):
+    """Also estimates what one row's pass costs, and whether rows keep their order."""
+
+    may_reorder = False  # as a module does that sorts its rows by length
+    n_values = largest = 1
+    shared_cost = 0  # of what precedes the masks, which a tiled batch repeats
+    replay_cost = 0  # of each replay, whatever the rows
+
+    def _note(
+        self, func: Operator, inputs: list[Tensor], result: object, is_step: bool
+    ) -> None:
+        self.may_reorder |= name_of(func) in _REORDERING or type(result) in (int, float)
+        made = [t for t in list_tensors(result) if not (t.is_nested or t._is_view())]
+        size = sum(tensor.numel() for tensor in made)
+        weights = [t for t in inputs if isinstance(t, nn.Parameter) and t.ndim > 1]
+        self.n_values += size
+        self.largest = max(self.largest, size)
+        if is_step:
+            self.replay_cost += _STEP_COST + _MOVE_COST * sum(map(torch.numel, weights))
+        else:
+            fan_in = sum(weight[0].numel() for weight in weights)
+            self.shared_cost += size * (_MOVE_COST + fan_in)
+
+
+class _Probe(NamedTuple):
+    """What running one row alone shows."""
+
+    shapes: list[Shape]  # of its masks
+    width: int  # of its output
+    n_values: int  # that a pass computes
+    largest: int  # of its tensors
+    rows_worth_tiling: float  # the most, by time alone; 0 if tiling is wrong
+    can_replay: bool
+    can_prune: bool
+
+
+class Runner:
+    """Runs the passes of one call's batches on one twin.
+
+    Attributes
+    ----------
+    size : int
+        A good number of rows for a batch.
+    """
+
+    def __init__(
+        self,
+        batches: Batches | OwnBatches,
+        twin: Twin,
+        plan: Plan,
+        uniforms: Uniforms,
+        caveats: set[str],
+    ) -> None:
+        self._batches, self._twin, self._caveats = batches, twin, caveats
+        self._uniforms, self._n_passes = uniforms, uniforms.n_passes
+        self._pruner = Pruner()
+        self._whole_chain: Chain | None = None
+        self._rows_first = True  # which way of folding rows to try first
+
+        # A few rows, such as one sentence of a new length, are not worth a new probe.
+        shapes = batches.row_shapes()
+        key = tuple(map(len, shapes)) if batches.n_rows <= _FEW_ROWS else shapes
+        if key not in plan.probes:
+            plan.probes[key] = self._run_first_row()
+        self._probe: _Probe = plan.probes[key]
+        self.size = self._choose_size()
+
+    def _choose_size(self) -> int:
+        size, n_passes = self._batches.size, self._n_passes
+        if self._batches.is_sliced:
+            room = _BATCH_VALUES // self._probe.n_values
+            size = max(size, room - room % _CACHE_LINE)
+        most = BLOCK_VALUES // (n_passes * self._probe.width)
+        return max(1, min(size, max(most, _EFFICIENT_ROWS // n_passes)))
+
+    @torch.inference_mode()
+    def _run_first_row(self) -> _Probe:
+        """See which fast paths give the first row's second pass."""
+        batch, masks = self._batches.take(np.arange(1)), Masks(self._uniforms)
+        expected, shapes = self._forward(batch, masks, 1)
+
+        def reproduces(path: Callable[[], Tensor]) -> bool:
+            with suppress(Exception):
+                return agree(path(), expected)
+            return False
+
+        # An extension that computes outside torch's operators is invisible to a tape.
+        tape = _MeasuringTape()
+        can_replay = reproduces(partial(self._replay_second, batch, masks, tape))
+        can_prune = can_replay and reproduces(partial(_prune_second, tape, masks))
+        # Where a mask's effect leaves torch, one pass might steer them all.
+        can_tile = (
+            can_replay
+            and not tape.may_reorder
+            and reproduces(lambda: self._tile(batch, 1, shapes, 2)[1])
+        )
+        worth = tape.replay_cost / max(tape.shared_cost, 1) if can_tile else 0
+        width, sizes = expected.shape[1], (tape.n_values, tape.largest)
+        return _Probe(shapes, width, *sizes, worth, can_replay, can_prune)
+
+    def _replay_second(self, batch: Batch, masks: Masks, tape: Tape) -> Tensor:
+        tape.finish(self._forward(batch, masks, 0, tape)[0])
+        return tape.replay(partial(masks.draw, index=1))
+
+    @torch.inference_mode()
+    def run(self, batch: Batch, rows: Array) -> Tensor:
+        """Return raw outputs of shape (n_passes, n_rows, width)."""
+        if self._is_worth_tiling(len(rows)):
+            with suppress(RowsNotFound):
+                return self._tile(batch, len(rows), self._probe.shapes, self._n_passes)
+        with suppress(RowsNotFound):
+            return self._run_together(batch, rows)
+        # Padding, too, makes rows differ from what they get alone.
+        if len(groups := self._batches.group_by_shape(rows)) > 1:
+            return run_groups(self.run, self._batches.take, groups)
+        self._caveats.add(_ROW_BY_ROW)
+        return torch.cat([self._run_alone(row) for row in rows], dim=1)
+
+    def _is_worth_tiling(self, n_rows: int) -> bool:
+        probe, n_passes = self._probe, self._n_passes
+        is_few = self._batches.n_rows < _ROWS_WORTH_PRUNING
+        # With very many classes, even a long call runs a few rows at a time.
+        is_wide = n_passes * probe.width > BLOCK_VALUES // _EFFICIENT_ROWS
+        fits = n_rows * n_passes * probe.largest <= _BATCH_VALUES
+        return (is_few or is_wide) and fits and n_rows <= probe.rows_worth_tiling
+
+    def _tile(
+        self, batch: Batch, n_rows: int, shapes: list[Shape], n_passes: int
+    ) -> Tensor:
+        tiled = map_tensors(lambda t: torch.cat([t] * n_passes) if t.ndim else t, batch)
+        masks = TiledMasks(self._uniforms, n_rows, shapes, n_passes)
+        return self._forward(tiled, masks, 0)[0].reshape(n_passes, n_rows, -1)
+
+    def _run_alone(self, row: int) -> Tensor:
+        return self._run_all(self._batches.take(np.array([row])), Masks(self._uniforms))
+
+    def _run_together(self, batch: Batch, rows: Array) -> Tensor:
+        """Run a batch at once, if that gives each row the masks that it gets alone."""
+        alone: dict[int, Tensor] = {}
+
+        def is_as_alone(position: int) -> bool:
+            if position not in alone:
+                alone[position] = self._run_alone(rows[position])[:, 0]
+            return agree(outputs[:, position], alone[position])
+
+        for rows_first in (self._rows_first, not self._rows_first):
+            masks = Masks(self._uniforms, len(rows), self._probe.shapes, rows_first)
+            outputs = self._run_all(batch, masks)
+            # A wrong guess can suit the first or the last row, but not two neighbours.
+            if not masks.guessed or all(map(is_as_alone, {0, 1, len(rows) - 1})):
+                self._rows_first = rows_first
+                return outputs
+        raise RowsNotFound
+
+    def _run_all(self, batch: Batch, masks: Masks) -> Tensor:
+        if self._probe.can_replay:
+            with suppress(CannotReplay):
+                return self._stack(self._fast_passes(batch, masks))
+        indices = range(self._n_passes)
+        return self._stack(self._forward(batch, masks, i)[0] for i in indices)
+
+    def _fast_passes(self, batch: Batch, masks: Masks) -> Iterator[Tensor]:
+        if chain := self._resume_chain(batch, masks):
+            self._pruner.start(chain)
+            for index in range(self._n_passes):
+                yield self._pruner.run(index, partial(masks.draw, index=index))
+            return
+        tape = Tape()
+        output = self._forward(batch, masks, 0, tape)[0]
+        tape.finish(output)
+        yield output
+        prunes = self._probe.can_prune and self._batches.n_rows >= _ROWS_WORTH_PRUNING
+        if chain := find_chain(tape) if prunes else None:
+            self._pruner.start(chain)
+            if is_whole_pass(chain, tape) and not self._has_hooks():
+                self._whole_chain = chain
+        for index in range(1, self._n_passes):
+            if chain is None:
+                yield tape.replay(partial(masks.draw, index=index))
+            else:
+                yield _prune(self._pruner, chain, tape, masks, index)
+
+    def _has_hooks(self) -> bool:
+        return any(
+            m._forward_hooks or m._forward_pre_hooks for m in self._twin.layers()
+        )
+
+    def _resume_chain(self, batch: Batch, masks: Masks) -> Chain | None:
+        """Run only as far as the first mask, if a known chain is the rest."""
+        chain = self._whole_chain
+        if chain is None or len(chain.source) != masks.n_rows:
+            return None
+        try:
+            with self._twin.guard(), UpToDropout(partial(masks.draw, index=0)):
+                self._batches.forward(self._twin, batch, masks.n_rows)
+        except FirstMask as reached:
+            if (source := reached.args[0]).shape == chain.source.shape:
+                return chain._replace(source=source)
+        return None
+
+    def _stack(self, outputs: Iterator[Tensor]) -> Tensor:
+        """Copy each output before the next pass can overwrite it."""
+        for index, output in enumerate(outputs):
+            if index == 0:
+                n_rows, width = output.shape
+                # NumPy reduces over few classes quickly only if rows are innermost.
+                stack = output.new_empty(self._n_passes, width, n_rows).mT
+                stack = stack if width < n_rows else stack.contiguous()
+            stack[index] = output
+        return stack
+
+    def _forward(
+        self, batch: Batch, masks: Masks, index: int, tape: Tape | None = None
+    ) -> tuple[Tensor, list[Shape]]:
+        """Call the module for one pass, and return the shapes of its masks too."""
+
+        def draw(site: Site) -> Tensor:
+            mask = masks.draw(site, index)
+            # A kept mask shares its memory with other passes and sites.
+            return mask if tape is None else tape.add_mask(site, mask.clone())
+
+        with self._twin.guard(), tape or nullcontext(), FixedDropout(draw) as mode:
+            output = self._batches.forward(self._twin, batch, masks.n_rows)
+        self._twin.has_run = True
+        if masks.n_rows > 1 and len(mode.shapes) != len(masks.alone):
+            raise RowsNotFound
+        return output, mode.shapes
+
+
+def _prune_second(tape: Tape, masks: Masks) -> Tensor:
+    if (chain := find_chain(tape)) is None:
+        raise CannotReplay
+    (pruner := Pruner()).start(chain)
+    return _prune(pruner, chain, tape, masks, 1)
+
+
+def _prune(
+    pruner: Pruner, chain: Chain, tape: Tape, masks: Masks, index: int
+) -> Tensor:
+    """Run a pass through the pruned chain, and replay whatever follows it."""
+    draw = partial(masks.draw, index=index)
+    (slot,) = tape.steps[chain.n_steps - 1].outputs
+    output = pruner.run(index, draw)
+    if slot is tape.result and chain.n_steps == len(tape.steps):
+        return output
+    return tape.replay(draw, chain.n_steps, {slot: output.contiguous()})
