@@ -27,8 +27,7 @@ wrong = model.predict(X_test) != y_test
 print(f"Error on all rows: {wrong.mean():.1%}")
 print(f"Error on the {accepted.mean():.0%} accepted: {wrong[accepted].mean():.1%}")
 
-ax = RiskCoverageDisplay.from_estimator(model, X_test, y_test).ax_
-point = ax.plot(accepted.mean(), wrong[accepted].mean(), "ko")
+display = RiskCoverageDisplay.from_estimator(model, X_test, y_test)
 
 # %%
 # MAPIE turns the same probabilities into sets that hold the true class 98% of the time.

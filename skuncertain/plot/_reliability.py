@@ -1,11 +1,13 @@
 """The reliability diagram."""
 
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
 from scipy.stats import binom
+from sklearn.utils import check_scalar
 
-from .._arrays.validation import check_fraction
+from .._arrays.validation import check_fraction, import_optional
 from .._model.description import describe
 from .._typing import Array, Classifier, Data
 from ..metrics._bins import make_bins
@@ -15,16 +17,23 @@ from ..metrics._scorers import predict_with_labels
 from ._axes import Axes, get_axes, legend_entry, probability_label
 
 _STRIP = "_row_counts"
+_BAND = "_chance"
+_WIDTH = 2.5  # of a bar or a stem, in points
+_FEW = "\N{MULTIPLICATION SIGN} too few rows to judge"
+_MARKERS = "os^Dv"
+_TOPS = np.outer([1e-4, 1e-3, 1e-2, 1e-1], [1, 1.5, 2, 3, 5]).ravel()
 _MOST_ROWS = 1e9  # here a band is thinner than any line; far beyond, SciPy hangs
 
 
 class ReliabilityDisplay:
     """Observed frequency against stated probability.
 
-    A calibrated model follows the diagonal. Each bin has a band that shows how far
-    chance alone would move it, and a stem below that counts its rows. Pass the same
-    `ax` twice to compare two models. Make one with :meth:`from_estimator` or
-    :meth:`from_predictions`; its parameters are kept as attributes.
+    A calibrated model follows the diagonal. Each bin has a bar, its band, that shows
+    how far chance alone would move it, and a stem below that counts its rows. A bin of
+    few rows is a faint cross, off the curve. The axes close in on small probabilities:
+    for a rare class, use `strategy="quantile"`. Pass the same `ax` again to compare
+    models. Make one with :meth:`from_estimator` or :meth:`from_predictions`; its
+    parameters are kept as attributes.
 
     Parameters
     ----------
@@ -48,6 +57,9 @@ class ReliabilityDisplay:
     Attributes
     ----------
     line_ : matplotlib Line2D
+        It holds every bin, with those of few rows masked.
+    sparse_ : matplotlib Line2D
+        The bins of few rows.
     band_ : matplotlib PolyCollection
     counts_ : matplotlib LineCollection
     ax_ : matplotlib Axes
@@ -84,30 +96,47 @@ class ReliabilityDisplay:
         self.pos_label = pos_label
         self.name = name
 
-    def plot(self, ax: Axes = None, *, name: str | None = None, **kwargs: Any) -> Self:
-        """Draw on `ax`, or on a new figure. `kwargs` style the curve."""
+    def plot(
+        self,
+        ax: Axes = None,
+        *,
+        name: str | None = None,
+        min_rows: float = 10,
+        **kwargs: Any,
+    ) -> Self:
+        """Draw on `ax`, or on a new figure. The options are `from_predictions`'s."""
+        check_scalar(min_rows, "min_rows", Real, min_val=0)
         self.ax_ = ax = get_axes(ax)
         self.figure_ = ax.figure
         strips = [child for child in ax.child_axes if child.get_label() == _STRIP]
         self.counts_ax_ = strip = strips[0] if strips else _draw_frame(ax)
 
+        few = np.rint(self.counts) < min_rows
+        few &= not few.all()  # there would be no curve
+        x, y = np.asarray(self.prob_pred), np.asarray(self.prob_true)
         label = legend_entry(self.name if name is None else name, f"ECE {self.ece:.3f}")
-        style = {"marker": "o", "label": label} | kwargs
-        (self.line_,) = ax.plot(self.prob_pred, self.prob_true, **style)
+        marker = _MARKERS[len(strip.collections) % len(_MARKERS)]
+        style = {"marker": marker, "label": label} | kwargs
+        (self.line_,) = ax.plot(x, np.ma.masked_where(few, y), **style)
         color = self.line_.get_color()
-        # A lone bin's band needs a width to be seen.
-        x = self.prob_pred + np.array([-0.01, 0.01] if len(self.counts) == 1 else 0)
-        low, high = np.broadcast_to(self.band, (2, len(x)))
-        self.band_ = ax.fill_between(x, low, high, color=color, alpha=0.15, lw=0)
+        (self.sparse_,) = ax.plot(x[few], y[few], "x", color=color, ms=4, alpha=0.5)
+        if few.any() and not any(text.get_text() == _FEW for text in ax.texts):
+            ax.text(0.99, 0.25, _FEW, transform=ax.transAxes, ha="right", size="small")
+
+        band = np.asarray(self.band)[:, ~few]
+        self.band_ = _draw_bars(ax, x[~few], band, color)
         self.counts_ = strip.vlines(
-            self.prob_pred, 0.5, self.counts, color=color, alpha=0.7, lw=3
+            x, 0.5, self.counts, color=color, alpha=0.8, lw=_WIDTH
         )
         strip.set_ylim(0.5, max(strip.get_ylim()[1], 2 * self.counts.max()))
+        _set_side_by_side(strip, strip.collections)
+        _set_side_by_side(ax, [c for c in ax.collections if c.get_label() == _BAND])
+        _show_up_to(ax, max(x.max(), y.max(), band.max()), is_first=not strips)
 
         ax.set_xlabel(probability_label(self.kind, self.pos_label))
         is_top = self.kind == "top_label"
         ax.set_ylabel("Accuracy" if is_top else "Observed frequency", y=0.6)
-        ax.legend(loc="upper left")
+        ax.legend(loc="upper left", fontsize="small")
         return self
 
     @classmethod
@@ -123,6 +152,7 @@ class ReliabilityDisplay:
         pos_label: Any = None,
         sample_weight: Data = None,
         confidence_level: float = 0.95,
+        min_rows: float = 10,
         name: str | None = None,
         ax: Axes = None,
         **kwargs: Any,
@@ -136,6 +166,9 @@ class ReliabilityDisplay:
             "classwise": plot one class at a time with "positive" and `pos_label`.
         confidence_level : float, default=0.95
             How often a calibrated model's bin falls inside its band.
+        min_rows : float, default=10
+            A bin with fewer rows is left off the curve, unless all are. It still counts
+            in the ECE.
         name : str, default=None
             Name in the legend.
         ax : matplotlib Axes, default=None
@@ -161,7 +194,7 @@ class ReliabilityDisplay:
             pos_label=forecast.label,
             name=name,
         )
-        return display.plot(ax, **kwargs)
+        return display.plot(ax, min_rows=min_rows, **kwargs)
 
     @classmethod
     def from_estimator(
@@ -191,8 +224,7 @@ class ReliabilityDisplay:
 
 def _draw_frame(ax: Axes) -> Axes:
     """Draw the diagonal, and return a strip below the curves for the row counts."""
-    ax.plot([0, 1], [0, 1], "k:", lw=1, label="Calibrated (band: chance)")
-    ax.set(xlim=(-0.02, 1.02), ylim=(-0.29, 1.03), yticks=np.linspace(0, 1, 6))
+    ax.plot([0, 1], [0, 1], "k:", lw=1, label="Calibrated (bars: chance)")
     strip = ax.inset_axes((0, 0, 1, 0.19), sharex=ax, label=_STRIP)
     strip.set(yscale="log", ylim=(0.5, 10), ylabel="Rows")
     strip.yaxis.set_major_formatter("{x:,.0f}")
@@ -200,3 +232,30 @@ def _draw_frame(ax: Axes) -> Axes:
     strip.tick_params(bottom=False, labelbottom=False, labelsize="small")
     strip.tick_params(which="minor", left=False, labelleft=False)
     return strip
+
+
+def _draw_bars(ax: Axes, x: Array, band: Array, color: Any) -> Any:
+    """Draw each bin's band as a bar of its own: filled areas would blend."""
+    collections = import_optional("matplotlib.collections", extra="plot")
+    ends = np.stack([np.column_stack([x, edge]) for edge in band], axis=1)
+    bars = collections.PolyCollection(
+        ends, closed=False, color=color, alpha=0.35, lw=_WIDTH, label=_BAND
+    )
+    return ax.add_collection(bars)
+
+
+def _set_side_by_side(ax: Axes, collections: list[Any]) -> None:
+    """Shift each model's bars a little, so that like bins do not coincide."""
+    transforms = import_optional("matplotlib.transforms", extra="plot")
+    for i, bars in enumerate(collections):
+        inches = (i - (len(collections) - 1) / 2) * _WIDTH / 72
+        shift = transforms.ScaledTranslation(inches, 0, ax.figure.dpi_scale_trans)
+        bars.set_transform(ax.transData + shift)
+
+
+def _show_up_to(ax: Axes, largest: float, *, is_first: bool) -> None:
+    """Fit both axes to a round probability, without hiding an earlier curve."""
+    top = next((top for top in _TOPS if largest <= top), 1)
+    if is_first or top > ax.get_xlim()[1]:
+        ax.set_yticks(np.linspace(0, top, 6))
+        ax.set(xlim=(-0.02 * top, 1.02 * top), ylim=(-0.29 * top, 1.03 * top))

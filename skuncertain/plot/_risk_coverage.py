@@ -1,22 +1,30 @@
 """The risk-coverage curve."""
 
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
 
+from .._arrays.labels import as_labels
+from .._arrays.validation import check_weights
 from .._model.description import describe
 from .._predict import predict_all, review_measure
 from .._typing import Array, Data, Estimator, Measure
-from ..metrics._risk import aurc, risk_coverage_curve
+from ..metrics._risk import aurc, find_errors, risk_coverage_curve
 from ._axes import Axes, get_axes, legend_entry
+from ._review import is_thresholded
+
+_NOISY_SHARE = 0.05  # up to here, a few rows can take the error rate anywhere
 
 
 class RiskCoverageDisplay:
     """The error rate of the accepted rows, against the share that is accepted.
 
     A dashed line shows the oracle, which accepts every right row before any wrong one.
-    Make one with :meth:`from_estimator` or :meth:`from_predictions`; its parameters
-    are kept as attributes.
+    For a `SelectiveClassifier`, a diamond marks its decisions and a level line its
+    promise. The surest 5% of rows are drawn, but do not stretch the axis. Make one with
+    :meth:`from_estimator` or :meth:`from_predictions`; its parameters are kept as
+    attributes.
 
     Parameters
     ----------
@@ -26,11 +34,17 @@ class RiskCoverageDisplay:
         The area under the curve.
     name : str, default=None
         Name in the legend.
+    operating_point : tuple of two floats, default=None
+        The share of rows that a model accepts, and their error rate: NaN for no rows.
+    max_error : float, default=None
+        The error rate that it promises.
 
     Attributes
     ----------
     line_ : matplotlib Line2D
     oracle_ : matplotlib Line2D
+    operating_point_ : matplotlib Line2D or None
+    max_error_ : matplotlib Line2D or None
     ax_ : matplotlib Axes
     figure_ : matplotlib Figure
 
@@ -42,13 +56,26 @@ class RiskCoverageDisplay:
     array([0. , 0.5])
     """
 
+    # For displays that were pickled without them.
+    operating_point: tuple[float, float] | None = None
+    max_error: float | None = None
+
     def __init__(
-        self, *, coverage: Array, risk: Array, aurc: float, name: str | None = None
+        self,
+        *,
+        coverage: Array,
+        risk: Array,
+        aurc: float,
+        name: str | None = None,
+        operating_point: tuple[float, float] | None = None,
+        max_error: float | None = None,
     ) -> None:
         self.coverage = coverage
         self.risk = risk
         self.aurc = aurc
         self.name = name
+        self.operating_point = operating_point
+        self.max_error = max_error
 
     def plot(self, ax: Axes = None, *, name: str | None = None, **kwargs: Any) -> Self:
         """Draw on `ax`, or on a new figure. `kwargs` style the curve."""
@@ -60,7 +87,10 @@ class RiskCoverageDisplay:
         style = {"label": legend_entry(name, f"AURC {self.aurc:.4f}")}
         if len(self.risk) <= 30:  # with many ties, show the points that can be chosen
             style["marker"] = "o"
-        (self.line_,) = ax.plot(self.coverage, self.risk, **style | kwargs)
+        # The axes scale to the points that a line is created with.
+        points = np.array([self.coverage, self.risk])
+        (self.line_,) = ax.plot(*points[:, points[0] > _NOISY_SHARE], **style | kwargs)
+        self.line_.set_data(*points)
 
         accuracy = 1 - self.risk[-1]
         coverage = np.linspace(max(accuracy, 1e-9), 1, 50)
@@ -71,9 +101,36 @@ class RiskCoverageDisplay:
             color=self.line_.get_color(),
             lw=1,
         )
+        self._mark_review(self.line_.get_color())
         ax.set(xlabel="Share of rows accepted", ylabel="Error rate of accepted rows")
-        ax.legend(loc="upper left")
+        n_entries = len(ax.legend(loc="upper left", fontsize="small").texts)
+        if n_entries > 4:  # a long legend needs room above the curves
+            ax.update_datalim([(0, min(self.risk[-1] * (0.7 + 0.1 * n_entries), 1))])
+            ax.autoscale_view()
         return self
+
+    def _mark_review(self, color: Any) -> None:
+        self.operating_point_ = self.max_error_ = None
+        if self.operating_point is not None:
+            share, error = self.operating_point
+            result = (
+                f"{share:.1%} accepted, {error:.1%} wrong" if share else "none accepted"
+            )
+            (self.operating_point_,) = self.ax_.plot(
+                share,
+                error if share else 0,
+                "D",
+                color=color,
+                mec="k",
+                ms=8,
+                zorder=3,
+                label=f"Threshold: {result}",
+            )
+        if self.max_error is not None:
+            label = f"Promise: at most {100 * self.max_error:.3g}% wrong"
+            self.max_error_ = self.ax_.axhline(
+                self.max_error, color=color, ls=":", label=label
+            )
 
     @classmethod
     def from_predictions(
@@ -83,6 +140,8 @@ class RiskCoverageDisplay:
         uncertainty: Data,
         *,
         sample_weight: Data = None,
+        accepted: Data = None,
+        max_error: float | None = None,
         name: str | None = None,
         ax: Axes = None,
         **kwargs: Any,
@@ -93,6 +152,10 @@ class RiskCoverageDisplay:
         ----------
         y_true, y_pred, uncertainty, sample_weight : array-like of shape (n_samples,)
             See :func:`skuncertain.metrics.risk_coverage_curve`.
+        accepted : array-like of shape (n_samples,), default=None
+            Whether each row is accepted, to mark their share and error rate.
+        max_error : float, default=None
+            A promised error rate, to draw as a line.
         name : str, default=None
             Name in the legend.
         ax : matplotlib Axes, default=None
@@ -107,7 +170,19 @@ class RiskCoverageDisplay:
         rows = y_true, y_pred, uncertainty
         coverage, risk, _ = risk_coverage_curve(*rows, sample_weight=sample_weight)
         area = aurc(*rows, sample_weight=sample_weight)
-        display = cls(coverage=coverage, risk=risk, aurc=area, name=name)
+        point = None
+        if accepted is not None:
+            point = _operating_point(
+                find_errors(y_true, y_pred), accepted, sample_weight
+            )
+        display = cls(
+            coverage=coverage,
+            risk=risk,
+            aurc=area,
+            name=name,
+            operating_point=point,
+            max_error=max_error,
+        )
         return display.plot(ax, **kwargs)
 
     @classmethod
@@ -128,11 +203,34 @@ class RiskCoverageDisplay:
             See :meth:`UncertaintyDisplay.from_estimator`.
         **kwargs : dict
             Options of :meth:`from_predictions`. `name` defaults to the classifier's.
+            `accepted` and `max_error` default to a `SelectiveClassifier`'s, if it
+            thresholds this measure. With a threshold for each class or subgroup, its
+            mark can lie off the curve, which has one threshold for all rows.
 
         Returns
         -------
         display : RiskCoverageDisplay
         """
-        result = predict_all(estimator, X, review_measure(estimator, measure))
-        kwargs.setdefault("name", type(describe(estimator).final).__name__)
+        model, measure = describe(estimator), review_measure(estimator, measure)
+        result = predict_all(estimator, X, measure)
+        kwargs.setdefault("name", type(model.final).__name__)
+        if is_thresholded(model, measure):
+            kwargs.setdefault("accepted", result.scores["accepted"])
+            if isinstance(model.final.max_error, Real):  # by class, it is another rate
+                kwargs.setdefault("max_error", float(model.final.max_error))
         return cls.from_predictions(y, result.labels, result.uncertainty, **kwargs)
+
+
+def _operating_point(
+    wrong: Array, accepted: Data, sample_weight: Data
+) -> tuple[float, float]:
+    """Return the share of rows that is accepted, and their error rate."""
+    mask = as_labels(accepted, "accepted")
+    if mask.shape != wrong.shape or not np.isin(mask, [0, 1]).all():
+        raise ValueError(
+            f"accepted must be True or False for each of {len(wrong)} rows."
+        )
+    weights = check_weights(sample_weight, len(wrong))
+    kept = weights * mask.astype(bool)
+    error = np.average(wrong, weights=kept) if kept.any() else np.nan
+    return float(kept.sum() / weights.sum()), float(error)

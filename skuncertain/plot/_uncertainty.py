@@ -1,24 +1,31 @@
 """The uncertainty of right and wrong rows."""
 
+from collections.abc import Mapping
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
 from .._arrays.validation import check_option
-from .._model.description import describe
+from .._model.description import Description, describe
 from .._predict import predict_all, review_measure
 from .._typing import Array, Data, Estimator, Measure
 from ..metrics._forecasts import one_forecast
 from ..metrics._risk import check_uncertainty, find_errors
 from ._axes import Axes, as_typed, get_axes, probability_label
+from ._review import is_thresholded, named_thresholds
+
+_DASHES = ["--", ":", "-.", "-"]  # more thresholds than these go unnamed
+_LARGEST = float(np.finfo(float).max)  # as a threshold, it accepts each familiar row
 
 
 class UncertaintyDisplay:
     """The uncertainty of right and wrong rows, as histograms or against probability.
 
     In the scatter, a row high above its neighbours is confident on average, but its
-    passes disagree. Make one with :meth:`from_estimator` or :meth:`from_predictions`;
-    its parameters are kept as attributes.
+    passes disagree. Black lines mark a `SelectiveClassifier`'s thresholds. Make one
+    with :meth:`from_estimator` or :meth:`from_predictions`; its parameters are kept as
+    attributes.
 
     Parameters
     ----------
@@ -32,11 +39,15 @@ class UncertaintyDisplay:
         The positive class, if there are two.
     name : str, default=None
         What to call the uncertainty on its axis.
+    threshold : float or dict, default=None
+        The largest uncertainty that is accepted, or several by name.
 
     Attributes
     ----------
     right_ : matplotlib Artist
     wrong_ : matplotlib Artist
+    thresholds_ : list of matplotlib Line2D
+        One for each threshold. It is empty of points if that accepts all rows, or none.
     ax_ : matplotlib Axes
     figure_ : matplotlib Figure
 
@@ -48,6 +59,8 @@ class UncertaintyDisplay:
     array([ True, False,  True])
     """
 
+    threshold: float | Mapping[str, float] | None = None  # older pickles lack it
+
     def __init__(
         self,
         *,
@@ -56,12 +69,14 @@ class UncertaintyDisplay:
         correct: Array,
         pos_label: Any = None,
         name: str | None = None,
+        threshold: float | Mapping[str, float] | None = None,
     ) -> None:
         self.uncertainty = uncertainty
         self.probability = probability
         self.correct = correct
         self.pos_label = pos_label
         self.name = name
+        self.threshold = threshold
 
     def plot(self, ax: Axes = None, *, kind: str = "histogram", **kwargs: Any) -> Self:
         """Draw a "histogram" or a "scatter" on `ax`. `kwargs` style both groups."""
@@ -83,18 +98,68 @@ class UncertaintyDisplay:
         name = "Uncertainty" if self.name is None else as_typed(self.name)
         if kind == "histogram":
             ax.set(xlabel=name, ylabel="Rows", yscale="log")
-            ax.set_ylim(bottom=0.5)
         else:
             shown = "top_label" if self.pos_label is None else "positive"
             ax.set(xlabel=probability_label(shown, self.pos_label), ylabel=name)
-        ax.legend(loc="upper right")
+        self.thresholds_ = self._mark_thresholds(kind)
+        if len(finite) < len(self.uncertainty):
+            self._name_unfamiliar(kind, beyond)
+        if kind == "histogram":
+            ax.margins(y=0.1 + 0.1 * min(len(self.thresholds_), 4))  # for the legend
+            ax.set_ylim(bottom=0.5)
+        # Unfamiliar rows lie along the top of a scatter.
+        is_top_free = kind == "histogram" or len(finite) == len(self.uncertainty)
+        place = "upper right" if is_top_free else "center right"
+        ax.legend(loc=place, fontsize="small", framealpha=0.95)
         return self
+
+    def _mark_thresholds(self, kind: str) -> list[Any]:
+        if self.threshold is None:
+            return []
+        if isinstance(self.threshold, Mapping):
+            named = [
+                (f"Threshold, {as_typed(k)}", v) for k, v in self.threshold.items()
+            ]
+        else:
+            named = [("Threshold", self.threshold)]
+        words = {-np.inf: "none", _LARGEST: "all familiar rows", np.inf: "all"}
+        draw = self.ax_.axvline if kind == "histogram" else self.ax_.axhline
+        lines = []
+        for i, (name, value) in enumerate(named):
+            style: dict[str, Any] = {"color": "k", "lw": 0.8, "ls": "--"}
+            if len(named) <= len(_DASHES):
+                limit = words.get(value, f"up to {value:.3g}")
+                style |= {
+                    "lw": 1.5,
+                    "ls": _DASHES[i],
+                    "label": f"{name}: accept {limit}",
+                }
+            if value in words:
+                lines += self.ax_.plot([], [], **style | {"ls": "none"})
+            else:
+                lines.append(draw(value, **style))
+        if len(named) > len(_DASHES):
+            closed = sum(value == -np.inf for _, value in named)
+            note = f", of which {closed} accept none" if closed else ""
+            self.ax_.plot([], [], **style, label=f"{len(named)} thresholds{note}")
+        return lines
+
+    def _name_unfamiliar(self, kind: str, position: float) -> None:
+        ax = self.ax_
+        write = partial(ax.text, s="Unfamiliar", fontsize="small")
+        if kind == "histogram":
+            along = ax.get_xaxis_transform()
+            write(position, 0.02, transform=along, ha="right", rotation="vertical")
+        else:
+            write(0.01, position, transform=ax.get_yaxis_transform(), va="bottom")
 
     def _histogram(self, rows: Array, style: dict[str, Any]) -> Any:
         low, high = self._shown.min(), self._shown.max()
         edges = np.linspace(low, high if high - low > 1e-9 * abs(high) else low + 1, 31)
         counts = np.histogram(self._shown[rows], edges)[0]
-        return self.ax_.stairs(counts, edges, **{"fill": True, "alpha": 0.55} | style)
+        # The right rows are pale, so that the wrong ones keep their colour on top.
+        defaults = {"fill": True, "alpha": 0.35 if rows is self.correct else 0.75}
+        return self.ax_.stairs(counts, edges, **defaults | style)
 
     def _scatter(self, rows: Array, style: dict[str, Any]) -> Any:
         # Many points would bloat a vector file.
@@ -114,6 +179,7 @@ class UncertaintyDisplay:
         y_pred: Data = None,
         labels: Data = None,
         kind: str = "histogram",
+        threshold: float | Mapping[str, float] | None = None,
         name: str | None = None,
         ax: Axes = None,
         **kwargs: Any,
@@ -132,6 +198,8 @@ class UncertaintyDisplay:
             The label of each column of `y_proba`.
         kind : {"histogram", "scatter"}, default="histogram"
             Whether to count rows by uncertainty, or plot it against probability.
+        threshold : float or dict, default=None
+            The largest uncertainty that is accepted, or several by name, to mark.
         name : str, default=None
             What to call the uncertainty on its axis.
         ax : matplotlib Axes, default=None
@@ -155,6 +223,7 @@ class UncertaintyDisplay:
             correct=correct,
             pos_label=shown.label,
             name=name,
+            threshold=threshold,
         )
         return display.plot(ax, kind=kind, **kwargs)
 
@@ -182,16 +251,23 @@ class UncertaintyDisplay:
             As in :func:`skuncertain.predict_uncertainty`, but for a
             `SelectiveClassifier` "auto" is its own measure.
         **kwargs : dict
-            Options of :meth:`from_predictions`.
+            Options of :meth:`from_predictions`. `threshold` defaults to a
+            `SelectiveClassifier`'s, if it thresholds this measure. A scatter is refused
+            for two classes and no samples, where the probability fixes the uncertainty.
 
         Returns
         -------
         display : UncertaintyDisplay
         """
-        measure = review_measure(estimator, measure)
+        model, measure = describe(estimator), review_measure(estimator, measure)
         result = predict_all(estimator, X, measure)
-        if measure == "review":
-            measure = describe(estimator).final.measure_
+        if is_thresholded(model, measure):
+            kwargs.setdefault("threshold", named_thresholds(model.final))
+            measure = model.final.measure_
+            if measure == "review":
+                measure = "expected_cost"
+        if kwargs.get("kind") == "scatter" and len(result.classes) == 2:
+            _check_scatter(model, measure)
         name = measure if isinstance(measure, str) else getattr(measure, "__name__", "")
         if name.isidentifier():
             kwargs.setdefault("name", name.replace("_", " ").capitalize())
@@ -202,4 +278,14 @@ class UncertaintyDisplay:
             y_pred=result.labels,
             labels=result.classes,
             **kwargs,
+        )
+
+
+def _check_scatter(model: Description, measure: Measure) -> None:
+    """Refuse to plot a binary model's probability against a function of itself."""
+    if not model.has_samples and measure not in model.measures:
+        raise ValueError(
+            "With two classes and no samples, the probability fixes the uncertainty, "
+            "so a scatter would show only that formula. Use kind='histogram', or wrap "
+            "the net in MCDropoutClassifier or DeepEnsembleClassifier."
         )

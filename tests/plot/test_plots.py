@@ -107,3 +107,51 @@ def test_uncertainties_that_differ_by_rounding_and_styles_by_any_name():
     display = UncertaintyDisplay.from_predictions([0, 1], [0.2, 0.3], [0.3, 0.1 + 0.2])
     assert display.wrong_.get_data().values.sum() == 1
     assert display.plot(kind="scatter", c="k", linewidth=2).wrong_.get_linewidth() == 2
+
+
+def test_a_bin_of_few_rows_is_off_the_curve_and_in_the_figures():
+    y, proba = [0] * 20 + [1] * 22, [0.25] * 20 + [0.55] * 2 + [0.75] * 20
+    display = ReliabilityDisplay.from_predictions(y, proba)
+    assert_array_equal(display.line_.get_xydata()[:, 1], [0, np.nan, 1])
+    assert_allclose(display.sparse_.get_xydata(), [[0.55, 1]])
+    bars = [path.vertices[:, 1] for path in display.band_.get_paths()]
+    assert_allclose(bars, display.band.T[[0, 2]])
+    assert_array_equal(display.counts, [20, 2, 20])
+    assert display.ece == metrics.expected_calibration_error(y, proba)
+    for min_rows in [2, 100]:  # enough for every bin, or for none
+        display = ReliabilityDisplay.from_predictions(y, proba, min_rows=min_rows)
+        assert_array_equal(display.line_.get_xydata()[:, 1], [0, 1, 1])
+
+
+def test_axes_close_in_on_a_rare_class_and_hide_no_curve():
+    rng = np.random.default_rng(0)
+    proba = rng.uniform(0, 0.04, 20_000)
+    y = rng.random(len(proba)) < proba
+    rare = ReliabilityDisplay.from_predictions(y, proba, strategy="quantile")
+    ax = rare.ax_
+    assert rare.band.max() < ax.get_ylim()[1] < 0.06
+    ReliabilityDisplay.from_predictions(y, proba * 20, ax=ax)
+    rare.plot(ax)
+    assert ax.get_xlim()[1] > 1
+
+
+def test_like_bins_of_four_models_stand_side_by_side():
+    first = ReliabilityDisplay.from_predictions([0, 1], [0.5, 0.5])
+    displays = [first] + [
+        ReliabilityDisplay.from_predictions([0, 1], [0.5, 0.5], ax=first.ax_)
+        for _ in range(3)
+    ]
+    assert len({display.line_.get_marker() for display in displays}) == 4
+    for bars in [d.band_ for d in displays], [d.counts_ for d in displays]:
+        pixels = [bar.get_transform().transform((0.5, 1))[0] for bar in bars]
+        width = bars[0].get_linewidth()[0] * first.figure_.dpi / 72
+        assert_allclose(np.diff(pixels), width)
+
+
+def test_one_wrong_surest_row_does_not_stretch_the_axis():
+    wrong = (np.arange(1000) >= 950) | (np.arange(1000) == 0)
+    display = RiskCoverageDisplay.from_predictions([0] * 1000, wrong, np.arange(1000))
+    assert display.line_.get_ydata()[0] == 1
+    assert 0.051 < display.ax_.get_ylim()[1] < 0.06
+    RiskCoverageDisplay.from_predictions([0, 0], [0, 1], [1, 2], ax=display.ax_)
+    assert display.ax_.get_ylim()[1] > 0.5
