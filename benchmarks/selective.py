@@ -1,4 +1,4 @@
-"""Rows accepted under a promise of 2% error, against MAPIE's risk controller."""
+"""Rows accepted under promises about errors and misses, against MAPIE's controller."""
 
 import warnings
 from functools import partial
@@ -10,7 +10,7 @@ from mapie.risk_control.fwer_control import FWERFixedSequenceTesting
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.frozen import FrozenEstimator
 
-from skuncertain import SelectiveClassifier
+from skuncertain import SelectiveClassifier, TemperatureCalibratedClassifier
 from skuncertain.calibration import TemperatureScaling
 
 MAX_ERROR, N_ROWS, N_DRAWS = 0.02, 1000, 200
@@ -84,7 +84,67 @@ def compare(name):
     show(name, table)
 
 
+def credit_population():
+    X = load("credit_default").sample(frac=1, random_state=0)
+    y = X.pop("target").to_numpy()
+    model = TemperatureCalibratedClassifier(random_state=0).fit(X[:15_000], y[:15_000])
+    return model.predict_proba(X[15_000:]), y[15_000:]
+
+
+def noisy_labels(proba, y):
+    given, wrong = FrozenEstimator(Given().fit(proba)), proba.argmax(axis=1) != y
+    accepted = []
+    for seed in range(1000):
+        rows = np.random.default_rng(seed).integers(len(y), size=N_ROWS)
+        model = SelectiveClassifier(given, max_error=0.12, random_state=seed)
+        accepted.append(model.fit(proba[rows], y[rows]).accept(proba))
+    n_accepted = np.sum(accepted, axis=1)
+    figures = {
+        "accepted": np.mean(accepted),
+        "nothing accepted": np.mean(n_accepted == 0),
+        "promise broken": np.mean((accepted & wrong).sum(axis=1) > 0.12 * n_accepted),
+    }
+    show("Credit, 12% error", {"skuncertain": figures})
+
+
+def misses(proba, y, limit):
+    """Compare the share of applicants who are approved without review."""
+
+    def approved_by_us(rows):
+        given = FrozenEstimator(Given().fit(proba))
+        model = SelectiveClassifier(given, max_miss={1: limit}).fit(
+            proba[rows], y[rows]
+        )
+        return model.accept(proba) & (model.predict(proba) == 0)
+
+    def approved_by_mapie(rows, method):
+        controller = BinaryClassificationController(
+            lambda proba: proba,
+            "recall",
+            1 - limit,
+            list_predict_params=np.linspace(0, 0.5, 251),
+            fwer_method=method,
+        ).calibrate(proba[rows], y[rows])
+        return proba[:, 1] < max(controller.valid_predict_params, default=0)
+
+    methods = {"skuncertain": approved_by_us} | {
+        f"MAPIE, {name}": partial(approved_by_mapie, method=name)
+        for name in ("bonferroni_holm", "fixed_sequence")
+    }
+    draws = np.random.default_rng(0).integers(len(y), size=(N_DRAWS, N_ROWS))
+    table = {}
+    for name, method in methods.items():
+        approved = np.array(list(map(method, draws)))
+        broken = approved[:, y == 1].mean(axis=1) > limit
+        table[name] = {"approved": approved.mean(), "promise broken": broken.mean()}
+    show(f"Credit, at most {limit:.0%} of defaulters approved", table)
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")  # either may find no threshold
     for model in ("densenet40_ce", "resnet50_brier", "wrn26_10_focal"):
         compare(f"cifar10_{model}")
+    population = credit_population()
+    noisy_labels(*population)
+    for limit in (0.05, 0.2):
+        misses(*population, limit)

@@ -24,7 +24,7 @@ from ._arrays.rows import (
     has_fitted_columns,
     is_table,
 )
-from ._arrays.validation import check_option, check_weights
+from ._arrays.validation import THRESHOLD_ADVICE, check_option, check_weights
 from ._model.description import Description, Wrapper, describe
 from ._model.fitting import Training
 from ._model.inspection import released_source
@@ -126,7 +126,7 @@ class BaseWrapper(Wrapper, ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         if template.has_threshold:
             warnings.warn(
                 "The estimator's decision threshold is not used: the wrapper predicts "
-                "the most probable class. Put the threshold around the wrapper.",
+                f"the most probable class. {THRESHOLD_ADVICE}",
                 stacklevel=4,
             )
         if describe(template.last_step).is_trained and not template.is_trained:
@@ -152,7 +152,7 @@ class BaseWrapper(Wrapper, ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         return X, y
 
     def predict(self, X: Data) -> Array:
-        """Return the most probable label of each row.
+        """Return each row's most probable label or, given costs, its least costly.
 
         Parameters
         ----------
@@ -163,7 +163,7 @@ class BaseWrapper(Wrapper, ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         -------
         y_pred : ndarray of shape (n_samples,)
         """
-        columns = self._collect(X, lambda block: block.log_proba.argmax(axis=1))
+        columns = self._collect(X, lambda block: block.decision)
         return self.classes_[columns]
 
     def predict_proba(self, X: Data) -> Array:

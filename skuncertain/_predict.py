@@ -122,22 +122,23 @@ def predict_all(model: Estimator, X: Data, measure: Measure) -> Predictions:
     description = describe_fitted(model)
     final, names = description.final, description.columns
     reducers = reducer_of(description.resolve(measure)), *map(score_named, names)
-    has_promise = description.is_selective and final.max_error is not None
-    if has_promise and description.has_threshold:
-        raise TypeError(
-            "SelectiveClassifier must be outermost: its promise is about the most "
-            "probable class, not the decision of a threshold around it."
-        )
+    if description.is_selective and description.has_threshold:
+        terms = final.max_error, final.max_miss, final.costs
+        if any(term is not None for term in terms):
+            raise TypeError(
+                "SelectiveClassifier must be outermost: it reviews its own labels, "
+                "not those of a threshold around it. Give it `costs` instead."
+            )
     X = check_rows(X)
     reader = quick_reader(description, X)
-    log_proba, uncertainty, *scores = reader.collect(
-        X, reader.labels, lambda block: block.log_proba, *reducers
+    log_proba, decision, uncertainty, *scores = reader.collect(
+        X, reader.labels, lambda b: b.log_proba, lambda b: b.decision, *reducers
     )
     classes = np.arange(log_proba.shape[1]) if reader.labels is None else reader.labels
     if _has_own_rule(description):
         labels = description.model.predict(X)
     else:
-        labels = classes[log_proba.argmax(axis=1)]
+        labels = classes[decision]
     named = dict(zip(names, scores, strict=True))
     return Predictions(classes, labels, np.exp(log_proba), uncertainty, named)
 

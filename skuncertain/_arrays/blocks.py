@@ -30,6 +30,13 @@ class Block(NamedTuple):
     def proba(self) -> Array:
         return np.exp(self.log_proba)
 
+    @property
+    def decision(self) -> Array:
+        """Each row's predicted column: the most probable, unless a wrapper chose."""
+        if "decision" in self.scores:
+            return self.scores["decision"]()
+        return self.log_proba.argmax(axis=1)
+
     def with_scores(self, **scores: Score) -> "Block":
         return self._replace(scores={**self.scores, **scores})
 

@@ -20,6 +20,11 @@ def is_dataset(X: Data) -> bool:
     return is_instance(X, "torch.utils.data", "Dataset")
 
 
+def is_missing(value: object) -> bool:
+    is_nan = isinstance(value, float | np.floating) and np.isnan(value)
+    return is_nan or value is None or type(value).__name__ in ("NAType", "NaTType")
+
+
 def unmask(X: Data) -> Data:
     """Write a masked array's hidden values as missing. NumPy would expose them."""
     if not np.ma.isMaskedArray(X):

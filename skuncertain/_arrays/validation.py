@@ -11,6 +11,12 @@ from sklearn.utils import check_array
 from .._typing import Array, Data
 from .containers import to_host
 
+THRESHOLD_ADVICE = (
+    "Under review, use SelectiveClassifier(costs=...): a threshold t on the second "
+    "class is costs=[[0, t], [1 - t, 0]]. Without review, put FixedThresholdClassifier "
+    "around the wrapper."
+)
+
 
 def check_option(value: object, name: str, options: Collection[str]) -> None:
     """Raise unless `value` is one of `options`."""

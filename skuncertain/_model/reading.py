@@ -73,7 +73,7 @@ class Reader(NamedTuple):
             raise ValueError(
                 f"{type(model.final).__name__} returned NaN probabilities."
             )
-        names = (*model.measures, *model.columns)
+        names = (*model.measures, *model.columns, *["decision"] * model.is_selective)
         scores = {name: partial(model.final._predict_score, X, name) for name in names}
         return [Block(log_proba, samples, scores)]
 

@@ -13,6 +13,7 @@ from torch import nn
 from .._arrays.containers import to_host
 from .._arrays.labels import check_label_list
 from .._arrays.logits import are_probabilities, warn_if_probabilities
+from .._arrays.validation import THRESHOLD_ADVICE
 from .._typing import Array, Data, Net
 from .inputs import overrides
 from .mlp import MLPNet
@@ -144,7 +145,6 @@ def check_training(net: Net) -> None:
     if (threshold := getattr(net, "threshold", 0.5)) != 0.5:
         warnings.warn(
             f"The net's threshold={threshold} is not used: the wrapper predicts "
-            "the most probable class. Put scikit-learn's FixedThresholdClassifier "
-            "around the wrapper to keep a threshold.",
+            f"the most probable class. {THRESHOLD_ADVICE}",
             stacklevel=2,
         )

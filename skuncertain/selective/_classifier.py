@@ -1,14 +1,14 @@
 """A classifier that says which of its predictions need a person."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from .._arrays.blocks import Block
-from .._arrays.labels import encode, find_columns, preview
+from .._arrays.labels import distinct, encode, find_columns, preview
 from .._arrays.measures import reducer_of
 from .._arrays.rows import take_rows
 from .._arrays.splits import check_holdout, make_holdout
@@ -19,17 +19,20 @@ from .._model.fitting import Training
 from .._model.reading import Reader
 from .._seeding import draw_seed
 from .._typing import Array, Data, Estimator, Measure, RandomState
-from ._thresholds import threshold_for_budget, threshold_for_promise
+from ._costs import cost_matrix
+from ._promises import Budget, Outcomes, Promise, Rates, check_rates, promises_of
+from ._settling import settle
+from ._subgroups import By, find_subgroups, subgroups_of
 
 
 class SelectiveClassifier(BaseWrapper):
     """Accept the surest predictions, and leave the rest for review.
 
-    The threshold is set by a budget, or by a promise about the error of the accepted
-    rows. Either is learnt on rows that the estimator never saw. `predict` always
-    returns labels; :meth:`accept` says which to trust. Around a
-    :class:`NoveltyAwareClassifier`, an unfamiliar row is infinitely uncertain: it is
-    never accepted, and counts toward the budget.
+    Thresholds are set by a budget or by promises, on rows that the estimator never saw.
+    `predict` always returns labels; :meth:`accept` says which to trust. Promises hold
+    for rows drawn independently, like the calibration rows, and a prediction that none
+    constrains is accepted. Around a :class:`NoveltyAwareClassifier`, an unfamiliar row
+    is infinitely uncertain: it is never accepted, and counts toward the budget.
 
     Parameters
     ----------
@@ -38,15 +41,26 @@ class SelectiveClassifier(BaseWrapper):
         `Pipeline` that ends in one. It is cloned and trained, unless it is inside a
         `FrozenEstimator`. `None` means :class:`MLPNet`.
     review_fraction : float, default=0.2
-        The share of rows to send to review. Unused if `max_error` is set.
-    max_error : float, default=None
-        Accept as many rows as possible, such that their true error rate is at most
-        this. It holds for rows drawn independently, like the calibration rows.
+        The share of rows to send to review. Unused if there is a promise.
+    max_error : float or dict, default=None
+        Of the accepted rows, at most this share is wrong. `{label: rate}` promises that
+        of the accepted rows that are *predicted* as the label.
+    max_miss : dict or float, default=None
+        `{label: rate}`: of all rows that *truly* have the label, at most this share is
+        accepted under another. A float promises that for every class.
     confidence_level : float, default=0.9
-        The probability, over draws of the calibration rows, that `max_error` holds.
+        The probability, over draws of the calibration rows, that all promises hold.
+    costs : dict or array-like of shape (n_classes, n_classes), default=None
+        `{(true, predicted): cost}`, where other errors cost 1, or an array with a row
+        for each true class. `predict` then gives the label of least expected cost.
+    by : str, int or callable, default=None
+        A column of X, or a function that gives each row of X its subgroup. The budget
+        or each promise then holds within every subgroup, of at most 1,000. A missing
+        value is the subgroup `None`, and an unseen subgroup goes to review.
     measure : str or callable, default="least_confidence"
         The uncertainty to decide by; see :meth:`predict_uncertainty`, where
-        `measure="review"` then returns it.
+        `measure="review"` then returns it. With `costs`, the default and "auto" mean
+        the expected cost.
     cv : float, default=0.2
         The share of rows held out for the threshold: of each class for a budget, and
         at random for a promise. A frozen estimator uses all rows, which must be new to
@@ -58,11 +72,17 @@ class SelectiveClassifier(BaseWrapper):
 
     Attributes
     ----------
-    threshold_ : float
-        The largest uncertainty, by `measure_`, that is accepted. It is `-inf` if no
-        row is.
+    threshold_ : float, ndarray of shape (n_classes,) or dict
+        The largest uncertainty that is accepted, or `-inf` if none is. Promises about
+        classes give one for each predicted class, and `by` gives a dict by subgroup.
+    evidence_ : dict of lists
+        A row for each promise in each subgroup: its `promise`, `label`, `subgroup` and
+        `limit`, the held-out `rows` that its rate is a share of, the `errors` among
+        them, and its `threshold`. A budget counts the accepted rows.
+    costs_ : ndarray of shape (n_classes, n_classes) or None
+        By true and predicted class.
     measure_ : str or callable
-        The measure, with "auto" resolved.
+        The measure, with "auto" resolved. It is "review" for the expected cost.
     estimator_ : estimator
         The trained estimator.
     classes_ : ndarray of shape (n_classes,)
@@ -96,8 +116,11 @@ class SelectiveClassifier(BaseWrapper):
         estimator: Estimator | None = None,
         *,
         review_fraction: float = 0.2,
-        max_error: float | None = None,
+        max_error: Rates | None = None,
+        max_miss: Rates | None = None,
         confidence_level: float = 0.9,
+        costs: Data = None,
+        by: By | None = None,
         measure: Measure = "least_confidence",
         cv: float = 0.2,
         output: str = "auto",
@@ -106,7 +129,10 @@ class SelectiveClassifier(BaseWrapper):
         self.estimator = estimator
         self.review_fraction = review_fraction
         self.max_error = max_error
+        self.max_miss = max_miss
         self.confidence_level = confidence_level
+        self.costs = costs
+        self.by = by
         self.measure = measure
         self.cv = cv
         self.output = output
@@ -135,54 +161,77 @@ class SelectiveClassifier(BaseWrapper):
         """
         return self._check_and_fit(X, y, fit_params, groups)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        added = dict.fromkeys(["max_miss", "costs", "by"])  # since version 0.1.0
+        fitted = {"costs_": None} if "threshold_" in state else {}
+        super().__setstate__(added | fitted | state)
+
+    @property
+    def _has_promise(self) -> bool:
+        return self.max_error is not None or self.max_miss is not None
+
     def _check_params(self, template: Description) -> None:
-        if self.max_error is None:
+        if not self._has_promise:
             check_fraction(self.review_fraction, "review_fraction")
-        else:
-            check_fraction(self.max_error, "max_error")
+        check_rates(self.max_error, "max_error")
+        check_rates(self.max_miss, "max_miss")
         check_fraction(self.confidence_level, "confidence_level")
         template.resolve(self.measure)
         check_holdout(self.cv)
 
     def _fit(self, training: Training, rng: np.random.RandomState) -> Reader:
         self._warn_of_limits(training)
-        train, X, y = None, training.X, training.y
+        train, held, X = None, np.arange(len(training.y)), training.X
+        subgroups, of_row = find_subgroups(self.by, X)
         if not training.template.is_trained:
+            self._read_terms(_known_classes(training))  # refuse them before training
             # A promise needs rows that are like new ones, unseen classes included.
-            stratify = self.max_error is None
-            train, held = make_holdout(self.cv, y, training.groups, rng, stratify)
-            X, y = take_rows(X, held), y[held]
+            stratify = not self._has_promise
+            train, held = make_holdout(
+                self.cv, training.y, training.groups, rng, stratify
+            )
+            X = take_rows(X, held)
         reader = training.fit(draw_seed(rng), train)
 
         classes = training.classes(reader)
-        true = _true_columns(y, classes)
+        self.costs_, promises = self._read_terms(classes)
         self.measure_ = reader.description.resolve(self.measure)
-        predicted, uncertainty = reader.collect(
-            X,
-            classes,
-            lambda block: block.log_proba.argmax(axis=1),
-            self._uncertainty,
+        if self.costs is not None and self.measure in ("least_confidence", "auto"):
+            self.measure_ = "review"
+        outcomes = Outcomes(
+            _true_columns(training.y[held], classes),
+            *reader.collect(X, classes, self._decide, self._uncertainty, self._doubt),
         )
-        if self.max_error is None:
-            self.threshold_ = threshold_for_budget(uncertainty, self.review_fraction)
-        else:
-            self.threshold_ = threshold_for_promise(
-                uncertainty,
-                predicted != true,
-                self.max_error,
-                self.confidence_level,
-                rng,
-            )
+        parts = {
+            name: outcomes.take(of_row[held] == i) for i, name in enumerate(subgroups)
+        }
+        thresholds, self.evidence_ = settle(
+            promises,
+            parts,
+            len(classes),
+            self.confidence_level,
+            rng,
+            self.by is not None,
+        )
         if "familiar" in reader.description.columns:  # infinity is never accepted
-            self.threshold_ = min(self.threshold_, np.finfo(float).max)
+            thresholds = thresholds.clip(max=np.finfo(float).max)
+        is_by_class = any(promise.label is not None for promise in promises)
+        each = list(thresholds) if is_by_class else thresholds[:, 0].tolist()
+        by_subgroup = dict(zip(subgroups, each, strict=True))
+        self.threshold_: Any = each[0] if self.by is None else by_subgroup
         return reader
 
+    def _read_terms(self, classes: Array) -> tuple[Array | None, list[Promise]]:
+        costs = None if self.costs is None else cost_matrix(self.costs, classes)
+        promises = promises_of(self.max_error, self.max_miss, classes)
+        return costs, promises or [Budget(self.review_fraction)]
+
     def _warn_of_limits(self, training: Training) -> None:
-        if training.groups is not None and self.max_error is not None:
+        if training.groups is not None and self._has_promise:
             warnings.warn(
-                "max_error is promised for independent rows. If the rows of a group "
-                "tend to be wrong together, it fails more often than confidence_level "
-                "says. To keep it, calibrate a frozen model on one row of each group.",
+                "Promises are made for independent rows. If the rows of a group tend "
+                "to be wrong together, they fail more often than confidence_level "
+                "says. To keep them, fit a frozen model on one row of each group.",
                 stacklevel=5,
             )
         if training.weights is not None:
@@ -207,19 +256,58 @@ class SelectiveClassifier(BaseWrapper):
         return self._predict_score(X, "accepted")
 
     def _predict_blocks(self, reader: Reader, X: Data) -> Iterator[Block]:
-        return map(self._review, reader.blocks(X, self.classes_))
+        subgroups, start = cache(partial(subgroups_of, self.by, X)), 0
+        for block in reader.blocks(X, self.classes_):
+            rows = slice(start, start := start + len(block.log_proba))
+            yield self._review(block, subgroups, rows)
 
-    def _review(self, block: Block) -> Block:
+    def _review(
+        self, block: Block, subgroups: Callable[[], list], rows: slice
+    ) -> Block:
+        decision = cache(partial(self._decide, block))
         review = cache(partial(self._uncertainty, block))
-        return block.with_scores(
-            review=review, accepted=lambda: review() <= self.threshold_
-        )
+
+        def accepted() -> Array:
+            if self.by is None and np.ndim(self.threshold_) == 0:
+                return review() <= self.threshold_
+            names = [None] * len(decision()) if self.by is None else subgroups()[rows]
+            return review() <= self._threshold_of(names, decision())
+
+        return block.with_scores(decision=decision, review=review, accepted=accepted)
+
+    def _threshold_of(self, subgroups: list[Any], decisions: Array) -> Array:
+        known = {None: self.threshold_} if self.by is None else self.threshold_
+        positions = {name: position for position, name in enumerate(known)}
+        table = np.full((len(known) + 1, len(self.classes_)), -np.inf)
+        table[:-1] = np.reshape(list(known.values()), (len(known), -1))
+        return table[[positions.get(name, -1) for name in subgroups], decisions]
+
+    def _decide(self, block: Block) -> Array:
+        if self.costs_ is None:
+            return block.decision
+        return (block.proba @ self.costs_).argmin(axis=1)
 
     def _uncertainty(self, block: Block) -> Array:
-        values = reducer_of(self.measure_)(block)
+        if self.measure_ == "review":
+            values = (block.proba @ self.costs_).min(axis=1)
+        else:
+            values = reducer_of(self.measure_)(block)
         if "familiar" in block.scores:
             return np.where(block.scores["familiar"](), values, np.inf)
         return values
+
+    def _doubt(self, block: Block) -> Array:
+        """Return the model's own chance that each decision is wrong."""
+        return (
+            1 - np.take_along_axis(block.proba, self._decide(block)[:, None], 1)[:, 0]
+        )
+
+
+def _known_classes(training: Training) -> Array:
+    """Return the classes that training will give. A net may declare more than y's."""
+    declared = getattr(training.template.nested[-1].final, "classes", None)
+    has_declared = training.template.nested[-1].is_net and declared is not None
+    return np.unique(np.asarray(declared)) if has_declared else distinct(training.y)
 
 
 def _true_columns(y: Array, classes: Array) -> Array:

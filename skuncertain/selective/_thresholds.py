@@ -1,22 +1,23 @@
 """Choosing the largest uncertainty to accept, from rows that the model never saw.
 
-The promise uses Learn then Test (Angelopoulos et al., 2021). Each threshold t has the
-hypothesis "the true error of rows with uncertainty <= t is above the limit", and an
-exact binomial test. Thresholds are tested upwards from a few starts, each start with a
-share of the allowed chance of failure. A run stops at its first failure; one that
+A promise about errors uses Learn then Test (Angelopoulos et al., 2021). Each threshold
+t has the hypothesis "the true error of rows with uncertainty <= t is above the limit",
+and an exact binomial test. Thresholds are tested upwards from a few starts, each with
+a share of the allowed chance of failure. A run stops at its first failure; one that
 reaches the next start hands its share on. That is the fallback procedure, which holds
 the chance of any false rejection, so any rejected threshold may be chosen.
 
 The hypotheses and their order must not depend on the rows that test them. So every
 number is a candidate threshold, and a few rows are spent on placing the starts.
+
+Misses only grow with the threshold, so theirs is an order statistic, and costs no rows.
+Throughout, an infinite uncertainty marks a row that is never accepted.
 """
 
 import math
-import warnings
 
 import numpy as np
-from scipy.special import rel_entr
-from scipy.stats import binom
+from scipy.special import bdtr, rel_entr
 
 from .._typing import Array
 
@@ -29,66 +30,123 @@ _NEAR_THRESHOLD = 1e-3
 
 def threshold_for_budget(uncertainty: Array, review_fraction: float) -> float:
     """Return the threshold that sends the closest share of the rows to review."""
-    values, n_rows = np.sort(uncertainty[uncertainty < np.inf]), len(uncertainty)
+    values = np.sort(uncertainty[uncertainty < np.inf])
     cuts = 1 + np.flatnonzero(_is_safe(values, values[:-1], values[1:]))
     accepted = np.concatenate([[0], cuts, [len(values)]])
     thresholds = [-np.inf, *(values[cuts - 1] + values[cuts]) / 2, np.inf]
-    misses = np.abs(1 - accepted / n_rows - review_fraction)
-    best = int(misses.argmin())
-    if misses[best] > 0.05 + 1 / n_rows:
-        cause, remedy = "have the same uncertainty", "Use a measure with fewer ties."
-        if len(values) < (1 - review_fraction) * n_rows:
-            cause, remedy = "are unfamiliar", "Fit the whole model on rows like these."
-        warnings.warn(
-            f"Many rows {cause}, so the closest to review_fraction={review_fraction} "
-            f"is {1 - accepted[best] / n_rows:.0%} of them. {remedy}",
-            stacklevel=5,
-        )
-    return float(thresholds[best])
+    misses = np.abs(1 - accepted / len(uncertainty) - review_fraction)
+    return float(thresholds[misses.argmin()])
 
 
-def threshold_for_promise(
+def threshold_for_misses(
+    missed: Array, n_rows: int, limit: float, risk: float
+) -> float:
+    """Return the highest threshold that is shown to miss at most `limit` of a class.
+
+    Of its `n_rows`, `missed` has the uncertainty of those predicted as another class.
+    `risk` is the allowed chance of being wrong.
+    """
+    n_allowed = np.sum(bdtr(np.arange(n_rows), n_rows, limit) <= risk) - 1
+    if n_allowed < 0:
+        return -np.inf
+    first_too_many = np.append(np.sort(missed), np.inf)[min(n_allowed, len(missed))]
+    if first_too_many == np.inf:
+        return np.inf
+    return float(first_too_many - max(_ROUNDING * abs(first_too_many), 1e-300))
+
+
+def threshold_for_errors(
     uncertainty: Array,
     wrong: Array,
-    max_error: float,
-    confidence_level: float,
+    limit: float,
+    risk: float,
     rng: np.random.RandomState,
+    *,
+    expected: Array | None = None,
+    at_most: float = np.inf,
 ) -> float:
-    """Return the highest threshold whose error is shown to be at most `max_error`."""
-    n_rows, level = len(wrong), (1 - confidence_level) / _N_STARTS
-    rows = rng.permutation(n_rows)
-    rows = rows[uncertainty[rows] < np.inf]  # no threshold accepts the others
-    pilot, rows = np.split(rows, [math.isqrt(len(rows))])
-    rows = rows[np.argsort(uncertainty[rows])]
-    values, errors = uncertainty[rows], np.append(0, np.cumsum(wrong[rows]))
+    """Return the highest threshold whose error rate is shown to be at most `limit`.
 
-    fewest = math.ceil(math.log(level) / math.log1p(-max_error))
-    first = min(1.3 * fewest / max(len(rows), 1), 1)
-    starts = np.quantile(
-        uncertainty[pilot] if len(pilot) else 0.0,
-        np.geomspace(first, 1, _N_STARTS + 1)[:-1],
+    `expected` is the model's own chance that each row is wrong.
+    """
+    rows = rng.permutation(len(wrong))
+    rows = rows[uncertainty[rows] < np.inf]
+    if len(rows) < 2:
+        return -np.inf
+    pilot, rows = (
+        part[np.argsort(uncertainty[part])]
+        for part in np.split(rows, [math.isqrt(len(rows))])
     )
+    values, errors = uncertainty[rows], np.append(0, np.cumsum(wrong[rows]))
+    hint = None if expected is None else expected[pilot]
+    starts = np.quantile(
+        uncertainty[pilot], _place_starts(hint, len(rows), limit, risk)
+    )
+
     # All thresholds from one edge up to the next accept the same rows.
     edges = np.union1d(values, starts)
     ends = np.append(edges[1:], np.inf)
     accepted = np.searchsorted(values, edges, side="right")
-    pvalues = binom.cdf(errors[accepted], accepted, max_error)
+    pvalues = bdtr(errors[accepted], accepted, limit)
+    rejected = _fall_back(pvalues, np.searchsorted(edges, starts), risk / len(starts))
 
-    rejected = _fall_back(pvalues, np.searchsorted(edges, starts), level)
     # Rounding must not carry the threshold to a hypothesis that stands.
+    ends = np.minimum(ends, at_most)
     first_near, last_near = _near(edges, edges, ends)
     standing = np.append(0, np.cumsum(~rejected))
     is_shown = standing[last_near] == standing[np.maximum(first_near - 1, 0)]
     usable = np.flatnonzero(rejected & is_shown & _is_safe(values, edges, ends))
-    if len(usable):
-        return float((edges[usable[-1]] + ends[usable[-1]]) / 2)
-    warnings.warn(
-        f"No threshold keeps the error at most {max_error} with confidence "
-        f"{confidence_level} on {n_rows} calibration rows, so no row is accepted. "
-        + _advice(accepted, errors[accepted], n_rows, max_error, level, fewest),
-        stacklevel=5,
-    )
-    return -np.inf
+    return float((edges[usable[-1]] + ends[usable[-1]]) / 2) if len(usable) else -np.inf
+
+
+def _place_starts(
+    expected: Array | None, n_rows: int, limit: float, risk: float
+) -> Array:
+    """Return the shares of rows at which runs of tests start.
+
+    They are spread out, unless the model expects even its surest rows to err often.
+    Then the evidence is thin, and all the risk is spent where it expects the most.
+    """
+
+    def earliest(risk: float) -> float:
+        return min(1.3 * fewest_rows(limit, risk) / n_rows, 1)
+
+    if expected is not None:
+        counts = np.arange(1, len(expected) + 1)
+        shares, rates = counts / (len(counts) + 1), np.cumsum(expected) / counts
+        evidence = (limit - rates) * np.sqrt(shares * n_rows / (limit * (1 - limit)))
+        best = 0.9 * shares[evidence.argmax()]  # to start early is the safer mistake
+        is_noisy = rates[len(rates) // 4] > limit / 5
+        if is_noisy and 0.5 < evidence.max() < 5 and best > 2 * earliest(risk):
+            return np.array([best])
+    return np.geomspace(earliest(risk / _N_STARTS), 1, _N_STARTS + 1)[:-1]
+
+
+def fewest_rows(limit: float, risk: float) -> int:
+    """Return how many rows without an error show that the rate is at most `limit`."""
+    return math.ceil(math.log(risk) / math.log1p(-limit))
+
+
+def rows_for_errors(
+    uncertainty: Array, wrong: Array, limit: float, risk: float
+) -> int | None:
+    """Estimate how many rows like these it takes, or None if no number would do.
+
+    That is by the Chernoff bound at the observed rates.
+    """
+    level, n_rows = risk / _N_STARTS, len(wrong)
+    order = np.argsort(uncertainty)[: np.sum(uncertainty < np.inf)]
+    accepted = np.searchsorted(uncertainty[order], uncertainty[order], side="right")
+    rate = np.cumsum(wrong[order])[accepted - 1] / accepted
+    if not (hopeful := rate < limit).any():
+        is_too_few_to_tell = n_rows < fewest_rows(limit, level) and wrong.sum() < 3
+        return (
+            math.ceil(1.3 * fewest_rows(limit, level)) if is_too_few_to_tell else None
+        )
+    rate, accepted = rate[hopeful], accepted[hopeful]
+    divergence = rel_entr(rate, limit) + rel_entr(1 - rate, 1 - limit)
+    rows = n_rows * max(-math.log(level) / np.max(accepted * divergence), 1.2)
+    return math.ceil(rows + 1.5 * math.sqrt(rows))  # with those that place the starts
 
 
 def _near(values: Array, low: Array, high: Array) -> tuple[Array, Array]:
@@ -115,25 +173,3 @@ def _fall_back(pvalues: Array, starts: Array, level: float) -> Array:
         if (pvalues[start:stop] > held).any():
             held = 0.0
     return rejected
-
-
-def _advice(
-    accepted: Array,
-    errors: Array,
-    n_rows: int,
-    max_error: float,
-    level: float,
-    fewest: int,
-) -> str:
-    """Say how many rows it would take, by the Chernoff bound at the observed rates."""
-    floor = f"Even with no errors, that can take {fewest} rows below the threshold."
-    hopeful = errors < max_error * accepted
-    if not hopeful.any():
-        return f"{floor} Here every threshold errs too often: raise max_error."
-    rate = errors[hopeful] / accepted[hopeful]
-    divergence = rel_entr(rate, max_error) + rel_entr(1 - rate, 1 - max_error)
-    growth = max(-math.log(level) / np.max(accepted[hopeful] * divergence), 1.2)
-    return (
-        f"{floor} At the error rates seen here, about {math.ceil(growth * n_rows)} "
-        "calibration rows or more would be needed. Add rows, or raise max_error."
-    )

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 from sklearn.preprocessing import MaxAbsScaler, OneHotEncoder
 
-from .._arrays.containers import to_host
+from .._arrays.containers import is_missing, to_host
 from .._typing import Array, Data
 
 _MOST_CATEGORIES = 100
@@ -62,9 +62,9 @@ class TableEncoder:
         words = []
         for column, is_numeric in zip(columns, self.is_numeric, strict=True):
             if not is_numeric:
-                words.append(["" if _is_missing(v) else str(v) for v in column])
+                words.append(["" if is_missing(v) else str(v) for v in column])
             elif column.dtype == object:
-                numbers.append([np.nan if _is_missing(v) else v for v in column])
+                numbers.append([np.nan if is_missing(v) else v for v in column])
             else:
                 numbers.append(column)
         shape = (-1, len(columns[0]))
@@ -94,9 +94,4 @@ def _is_numeric(X: Data, position: int, column: Array) -> bool:
         return False
     if column.dtype != object:
         return column.dtype.kind in "biuf"
-    return all(_is_missing(v) or isinstance(v, Real | np.bool_) for v in column)
-
-
-def _is_missing(value: object) -> bool:
-    is_nan = isinstance(value, float | np.floating) and np.isnan(value)
-    return is_nan or value is None or type(value).__name__ == "NAType"
+    return all(is_missing(v) or isinstance(v, Real | np.bool_) for v in column)

@@ -18,7 +18,7 @@ from skuncertain import (
     predict_frame,
 )
 from skuncertain.metrics import aurc, neg_aurc_scorer
-from skuncertain.selective._thresholds import _fall_back, threshold_for_promise
+from skuncertain.selective._thresholds import _fall_back, threshold_for_errors
 from tests import toys
 
 X, y = toys.blobs(600)
@@ -67,7 +67,6 @@ SHARES = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:No threshold")
 @pytest.mark.parametrize("n_values", [1, 3, 1000])
 @pytest.mark.parametrize("risk", RISKS)
 def test_promise_holds_with_ties_and_any_shape_of_risk(risk, n_values):
@@ -77,7 +76,7 @@ def test_promise_holds_with_ties_and_any_shape_of_risk(risk, n_values):
         uncertainty = rng.choice(values, 1000)
         wrong = rng.random_sample(1000) < chance(uncertainty)
         accepted = values[
-            values <= threshold_for_promise(uncertainty, wrong, 0.05, 0.8, rng)
+            values <= threshold_for_errors(uncertainty, wrong, 0.05, 0.2, rng)
         ]
         broken += chance(accepted).sum() > 0.05 * len(accepted)
         shares.append(len(accepted) / n_values)
@@ -93,7 +92,7 @@ def test_a_run_that_reaches_the_next_start_hands_on_its_level():
 def test_rounding_cannot_carry_a_tie_over_the_threshold():
     uncertainty = np.repeat([0.1, 0.2], 500) * (1 + 1e-7 * RNG(0).rand(1000))
     wrong = (np.arange(1000) >= 500) & (np.arange(1000) % 2 == 0)
-    assert 0.11 < threshold_for_promise(uncertainty, wrong, 0.05, 0.9, RNG(0)) < 0.19
+    assert 0.11 < threshold_for_errors(uncertainty, wrong, 0.05, 0.1, RNG(0)) < 0.19
 
 
 def test_the_advised_number_of_rows_is_enough():

@@ -1,0 +1,86 @@
+"""Setting thresholds that keep all promises together, in every subgroup."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from .._typing import Array
+from ._promises import Budget, Outcomes, Promise, Terms
+
+_EVIDENCE = ("promise", "label", "subgroup", "limit", "rows", "errors", "threshold")
+_MOST_NAMED = 10
+
+
+def settle(
+    promises: list[Promise],
+    subgroups: dict[Any, Outcomes],
+    n_classes: int,
+    confidence_level: float,
+    rng: np.random.RandomState,
+    are_named: bool,
+) -> tuple[Array, dict[str, list[Any]]]:
+    """Return a threshold for each subgroup and predicted class, and the evidence."""
+    risk = (1 - confidence_level) / (len(promises) * len(subgroups))  # Bonferroni's
+    table, records, failures = np.full((len(subgroups), n_classes), np.inf), [], []
+    for thresholds, (subgroup, rows) in zip(table, subgroups.items(), strict=True):
+        where = f" in the subgroup {subgroup!r}" if are_named else ""
+        applies = [promise.constrains(np.arange(n_classes)) for promise in promises]
+        for promise, classes in zip(promises, applies, strict=True):
+            terms = Terms(risk, thresholds[classes].min(), rng)
+            if failure := _settle_one(promise, rows, terms, thresholds, classes, where):
+                failures.append(failure)
+        accepted = rows.uncertainty <= thresholds[rows.predicted]
+        accepted &= rows.uncertainty < np.inf
+        for promise, classes in zip(promises, applies, strict=True):
+            terms_of = promise.name, promise.label, subgroup, promise.limit
+            highest = float(thresholds[classes].max())
+            records.append((*terms_of, *promise.count(rows, accepted), highest))
+    if failures:
+        more = " evidence_ lists the rest." if len(failures) > _MOST_NAMED else ""
+        warnings.warn(" ".join(failures[:_MOST_NAMED]) + more, stacklevel=5)
+    return table, dict(
+        zip(_EVIDENCE, map(list, zip(*records, strict=True)), strict=True)
+    )
+
+
+def _settle_one(
+    promise: Promise,
+    rows: Outcomes,
+    terms: Terms,
+    thresholds: Array,
+    classes: Array,
+    where: str,
+) -> str | None:
+    """Lower some classes' thresholds for a promise, and say if that went badly."""
+    is_budget = isinstance(promise, Budget)
+    if isinstance(promise, Budget) and where and len(rows.true) < promise.fewest_rows:
+        threshold, is_budget = -np.inf, False
+    else:
+        threshold = promise.threshold(rows, terms)
+    thresholds[classes] = np.minimum(thresholds[classes], threshold)
+    if is_budget:
+        return _check_budget(promise, rows.uncertainty, threshold, where)
+    if threshold > -np.inf:
+        return None
+    which = "" if classes.all() else " with a prediction that it constrains"
+    return (
+        f"No threshold is shown to keep {promise}{where}, so no row is accepted"
+        f"{which}. {promise.advice(rows, terms)}"
+    )
+
+
+def _check_budget(
+    budget: Promise, uncertainty: Array, threshold: float, where: str
+) -> str | None:
+    unfamiliar = uncertainty == np.inf
+    reviewed = np.mean((uncertainty > threshold) | unfamiliar)
+    if abs(reviewed - budget.limit) <= 0.05 + 1 / len(uncertainty):
+        return None
+    cause, remedy = "have the same uncertainty", "Use a measure with fewer ties."
+    if unfamiliar.mean() > budget.limit:
+        cause, remedy = "are unfamiliar", "Fit the whole model on rows like these."
+    return (
+        f"Many rows {cause}{where}, so the closest to {budget} is {reviewed:.0%} of "
+        f"them. {remedy}"
+    )

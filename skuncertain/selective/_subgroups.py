@@ -1,0 +1,75 @@
+"""Which subgroup each row belongs to."""
+
+from collections.abc import Callable, Mapping
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from .._arrays.containers import is_missing, to_host
+from .._arrays.rows import count_rows, spread_rows, take_rows
+from .._typing import Array, Data
+
+By = str | int | Callable[[Data], Any]
+MAX_SUBGROUPS = 1000
+
+
+def subgroups_of(by: By | None, X: Data) -> list[Any]:
+    """Return each row's subgroup, with `None` for a missing value."""
+    n_rows = count_rows(X)
+    if by is None:
+        return [None] * n_rows
+    given = to_host(by(X) if callable(by) else _column(X, by))
+    values = np.asarray(
+        given.toarray() if sparse.issparse(given) else given, dtype=object
+    )
+    if values.shape not in [(n_rows,), (n_rows, 1)]:
+        raise ValueError(
+            f"by must give one subgroup a row, but for {n_rows} rows it gave shape "
+            f"{values.shape}. To cross two columns, join them into one string."
+        )
+    names = values.ravel().tolist()
+    if any(map(is_missing, set(names))):
+        return [None if is_missing(name) else name for name in names]
+    return names
+
+
+def find_subgroups(by: By | None, X: Data) -> tuple[list[Any], Array]:
+    """Return the subgroups of the training rows, and the position of each row's."""
+    names = subgroups_of(by, X)
+    known = sorted(set(names), key=str)
+    if len(known) > MAX_SUBGROUPS:
+        raise ValueError(
+            f"by gives {len(known)} subgroups, and the most is {MAX_SUBGROUPS}. For a "
+            "numeric column, pass a function that puts it in bands."
+        )
+    few = spread_rows(len(names), 5 if callable(by) else 0)
+    if any(
+        subgroups_of(by, take_rows(X, np.array([row]))) != [names[row]] for row in few
+    ):
+        raise ValueError(
+            "by gives a row another subgroup when it is alone. Use fixed bands, not "
+            "quantiles or other statistics of the rows."
+        )
+    positions = {name: position for position, name in enumerate(known)}
+    return known, np.array([positions[name] for name in names])
+
+
+def _column(X: Data, by: object) -> Data:
+    names = list(X) if isinstance(X, Mapping) else list(getattr(X, "columns", ()))
+    if by in names:
+        return X[by]
+    shape: Any = np.shape(X) if isinstance(X, list | tuple) else getattr(X, "shape", ())
+    if (
+        not names
+        and len(shape) == 2
+        and isinstance(by, Integral)
+        and by in range(shape[1])
+    ):
+        return [row[by] for row in X] if isinstance(X, list | tuple) else X[:, [by]]
+    have = f"has the columns {names[:30]}" if names else "has no named columns"
+    raise ValueError(
+        f"by={by!r} is not a column of X, which {have}. If a pipeline transforms X "
+        "first, put its steps inside the SelectiveClassifier."
+    )
