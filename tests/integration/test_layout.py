@@ -12,13 +12,14 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 FEATURES = {"sampling", "calibration", "shift", "selective", "metrics"}
+PUBLIC = ["", ".calibration", ".export", ".metrics", ".model_selection", ".plot"]
 LAYERS = [
     {"_arrays"},
     {"_seeding", "_torch"},
     {"_model"},
     {"_base", "_predict"},
     FEATURES,
-    {"plot", "model_selection"},
+    {"plot", "model_selection", "export"},
     {"__init__"},
 ]
 
@@ -60,7 +61,7 @@ def test_imports_have_no_cycle():
 def test_reference_lists_exactly_the_public_names():
     public = {
         f"skuncertain{suffix}.{name}"
-        for suffix in ("", ".calibration", ".metrics", ".model_selection", ".plot")
+        for suffix in PUBLIC
         for name in importlib.import_module("skuncertain" + suffix).__all__
     }
     text = (ROOT / "docs/reference.rst").read_text(encoding="utf-8")

@@ -1,0 +1,130 @@
+"""MC dropout's passes as a graph, with the fitted masks as constants.
+
+A pass first becomes a function of the rows and of one mask a row for each site. The
+passes are then that function on copies of the rows, each with the masks of its pass.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ..dropout.masks import Masks, Site, Uniforms
+from ..dropout.operators import FixedDropout
+from ..dropout.plan import Plan
+from ..tensors import agree
+from .networks import Network, Run
+from .tiling import Tiling
+from .tracing import N_EXAMPLES, trace
+
+_CHECKED_PASSES = 8
+
+
+class _Rewriter(fx.Interpreter):
+    """Runs a graph with masks from `draw`. A dispatch mode would act below a trace."""
+
+    def __init__(self, graph: fx.GraphModule, draw: Callable[[Site], Tensor]) -> None:
+        super().__init__(graph)
+        self.extra_traceback, self._mode = False, FixedDropout(draw)
+
+    def call_function(self, target: Any, args: tuple, kwargs: dict) -> Any:
+        if hasattr(target, "overloadpacket"):
+            return self._mode.__torch_dispatch__(target, (), args, kwargs)
+        return target(*args, **kwargs)
+
+
+def trace_passes(network: Network, plan: Plan, uniforms: Uniforms, output: str) -> Run:
+    """Return what gives the module's outputs, of shape (n_passes, n_rows, width)."""
+    graph, examples = network.trace_pass(plan), network.examples
+    alone, two, three = (_sites(graph, examples, n_rows) for n_rows in (1, 2, 3))
+    axes = list(map(_axis_of_rows, two, three))
+    source, indices = Masks(uniforms), range(uniforms.n_passes)
+    masks = [torch.stack([source.draw(site, i) for i in indices]) for site in alone]
+
+    few = [mask[:_CHECKED_PASSES] for mask in masks]
+    expected = _run_alone(graph, examples, few, min(len(indices), _CHECKED_PASSES))
+    for prepare in _candidates(graph, examples, masks, axes):
+        with suppress(RuntimeError, IndexError):
+            found = prepare(few)(*examples)
+            if agree(_scores(found, output), _scores(expected, output), 1e-4):
+                return prepare(masks)
+    raise ValueError(
+        f"Cannot export the module {network.name}: it mixes rows in a way that hides "
+        "which part of a dropout mask is whose. Apply dropout to tensors that have an "
+        "axis for the rows."
+    )
+
+
+def _scores(outputs: Tensor, kind: str) -> Tensor:
+    # Probabilities near 0 and 1 would hide a difference.
+    return outputs.clamp(min=1e-12).log() if kind == "proba" else outputs
+
+
+def _sites(graph: fx.GraphModule, examples: list[Tensor], n_rows: int) -> list[Site]:
+    sites = []
+
+    def draw(site: Site) -> Tensor:
+        sites.append(site)
+        return torch.full(site.shape, 0.5, dtype=site.dtype)
+
+    _Rewriter(graph, draw).run(*(example[:n_rows].clone() for example in examples))
+    return sites
+
+
+def _axis_of_rows(two: Site, three: Site) -> tuple[int, int] | None:
+    """Return the axis that grows with the rows, and by how much. Weights have none."""
+    sizes = enumerate(zip(two.shape, three.shape, strict=True))
+    return next(((axis, b - a) for axis, (a, b) in sizes if a != b), None)
+
+
+def _run_alone(
+    graph: fx.GraphModule, examples: list[Tensor], masks: list[Tensor], n_passes: int
+) -> Tensor:
+    """Run each row and each pass alone, which defines what they should give."""
+
+    def run(index: int, row: int) -> Tensor:
+        inputs = (example[row : row + 1].clone() for example in examples)
+        return _Rewriter(graph, lambda site: masks[site.number][index]).run(*inputs)[0]
+
+    rows = range(N_EXAMPLES)
+    return torch.stack([torch.cat([run(i, r) for r in rows]) for i in range(n_passes)])
+
+
+def _candidates(
+    graph: fx.GraphModule,
+    examples: list[Tensor],
+    masks: list[Tensor],
+    axes: list[tuple[int, int] | None],
+) -> Iterator[Callable[[list[Tensor]], Run]]:
+    """Yield ways to run the passes of some masks, the fastest first."""
+    is_folded = any(axis and axis[1] > 1 for axis in axes)
+    inputs = examples + [mask[[0] * N_EXAMPLES] for mask in masks]
+    for rows_first in [True, False] if is_folded else [True]:
+        one_pass = trace(partial(_masked, graph, axes, rows_first), inputs, [graph])
+        tiling = Tiling(one_pass, inputs, n_shared=len(examples))
+        if None not in axes:  # one batch has one set of weights
+            yield tiling.together
+        yield tiling.in_turn
+
+
+def _masked(
+    graph: fx.GraphModule,
+    axes: list[tuple[int, int] | None],
+    rows_first: bool,
+    *inputs: Tensor,
+) -> Sequence[Tensor]:
+    """Run one pass. The last inputs hold each site's masks, one for each row."""
+    n_given = len(inputs) - len(axes)
+
+    def draw(site: Site) -> Tensor:
+        masks, where = inputs[n_given + site.number], axes[site.number]
+        if where is None:
+            return masks[0].reshape(site.shape)
+        (axis, length), shape = where, site.shape
+        masks = masks.reshape(-1, *shape[:axis], length, *shape[axis + 1 :])
+        return masks.movedim(0, axis if rows_first else axis + 1).reshape(shape)
+
+    return _Rewriter(graph, draw).run(*inputs[:n_given])

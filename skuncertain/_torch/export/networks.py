@@ -1,0 +1,245 @@
+"""A net's forward pass as a graph, and the inputs that it takes."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import sparse
+from sklearn.utils import check_array
+from torch import Tensor, fx, nn
+
+from ..._arrays.containers import to_host
+from ..._arrays.rows import count_rows, spread_rows, take_few, take_rows
+from ..._typing import Data, Net
+from ..batches import Batches
+from ..contents import reachable
+from ..dropout.plan import Plan
+from ..dropout.switches import (
+    Switch,
+    _pad_like_evaluation,
+    _switch_at,
+    board_of,
+    install_switches,
+)
+from ..features import LastCall, Tap, as_features
+from ..tensors import Batch, as_tensor, list_tensors, map_tensors
+from ..twins import Twin, shallow_copy
+from .tracing import N_EXAMPLES, Function, export, trace, unlift
+
+# From a net's inputs to a tensor of shape (..., n_rows, width).
+Run = Callable[..., Tensor]
+
+
+def as_tensors(X: Data) -> Tensor | dict[str, Tensor]:
+    """Return rows as an exported model takes them: a tensor, or one for each entry."""
+    if isinstance(X, Mapping):
+        return {name: _as_one_tensor(entry) for name, entry in X.items()}
+    return _as_one_tensor(X)
+
+
+def _as_one_tensor(X: Data) -> Tensor:
+    try:
+        X = to_host(X)
+        array = check_array(
+            X.toarray() if sparse.issparse(X) else X,
+            dtype=np.float64 if hasattr(X, "columns") else "numeric",
+            ensure_2d=False,
+            allow_nd=True,
+            ensure_all_finite=False,
+        )
+        return as_tensor(array)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"Cannot export a net that receives this {type(X).__name__}: it needs "
+            "numbers of one shape, as an array, a frame or a dict of arrays. A loader, "
+            "such as one that tokenizes, is not exported; pass what it yields."
+        ) from error
+
+
+def take_examples(X: Data) -> Data:
+    """Return the few rows to trace on, with repeats if X has too few."""
+    rows = spread_rows(count_rows(X), N_EXAMPLES)
+    return take_rows(X, np.resize(rows, N_EXAMPLES))
+
+
+class Network:
+    """A net, and rows such as it receives.
+
+    Attributes
+    ----------
+    examples : list of tensors
+        A few rows, as the module takes them.
+    """
+
+    def __init__(self, net: Net, X: Data) -> None:
+        self.net, self.name = net, type(net.module_).__name__
+        self._columns = list(getattr(X, "columns", ()))
+        rows = take_examples(X)
+        given = as_tensors(rows)
+        # MLPNet keeps float32 rows as they are, though it may be able to take more.
+        if isinstance(rows, np.ndarray) and rows.dtype.kind == "f":
+            rows = rows.astype(np.float64)
+        self._batches = Batches(net, rows)
+        self._inputs, *self._rest = self._batches.take(np.arange(N_EXAMPLES))
+        self.examples: list[Tensor] = list_tensors(self._inputs)
+        self._check_loader(given)
+        seen = self._split(as_tensors(take_few(X, 1000)))
+        self._refuses_gaps = [
+            example.is_floating_point()
+            and not (seen[position].isnan().any() or self._takes_gaps(position))
+            for position, example in enumerate(self.examples)
+        ]
+
+    def _check_loader(self, given: Batch) -> None:
+        with suppress(LookupError, TypeError):
+            if all(
+                ours.shape == theirs.shape
+                and ours.to(theirs.dtype).isclose(theirs, equal_nan=True).all()
+                for ours, theirs in zip(self._split(given), self.examples, strict=True)
+            ):
+                return
+        raise TypeError(
+            f"Cannot export the loader of {type(self.net).__name__}, which changes the "
+            f"rows. Do that work inside {self.name}, or before the model."
+        )
+
+    def _takes_gaps(self, position: int) -> bool:
+        inputs = list(self.examples)
+        inputs[position] = torch.full_like(inputs[position], torch.nan)
+        with self._batches.kept.twins.borrow(self.net) as twin, suppress(Exception):
+            with torch.no_grad(), twin.guard():
+                output = self._batches.forward(twin, self._batch(inputs), N_EXAMPLES)
+            return not output.isnan().any()
+        return False
+
+    def _split(self, given: Batch) -> list[Tensor]:
+        """Return the module's arguments, from what `as_tensors` gives."""
+        if not isinstance(self._inputs, Mapping):
+            return list_tensors(given)
+        if not isinstance(given, Mapping):  # a frame, with an argument for each column
+            given = {name: given[:, i : i + 1] for i, name in enumerate(self._columns)}
+        return [given[name] for name in self._inputs]
+
+    def _batch(self, inputs: Any) -> Batch:
+        remaining = iter(inputs)
+        return map_tensors(lambda _: next(remaining), self._inputs), *self._rest
+
+    def call(self, run: Run, given: Batch) -> Tensor:
+        """Cast the rows and run them. Those that the net would refuse get NaN."""
+        inputs, checks = [], []
+        for tensor, example, refuses_gaps in zip(
+            self._split(given), self.examples, self._refuses_gaps, strict=True
+        ):
+            # Without a copy, a trace would take the cast for the tensor itself.
+            inputs.append(cast := tensor.to(example.dtype, copy=True))
+            if refuses_gaps:  # ONNX Runtime may turn a NaN into a number
+                checks.append(cast.isnan())
+            elif not example.is_floating_point():  # a fraction is no token id
+                checks.append(cast != tensor)
+        result = run(*inputs)
+        for is_bad in checks:
+            is_bad = is_bad.reshape(is_bad.shape[0], -1).any(dim=1, keepdim=True)
+            result = result.masked_fill(is_bad, torch.nan)
+        return result
+
+    def evaluate(self, tap: Tap | None = None) -> Run:
+        """Trace evaluation mode, up to the output or to the features at a tap."""
+        twin = Twin(self.net)
+        twin.train(False)
+        for layer in twin.layers():
+            if isinstance(layer, nn.TransformerEncoder):
+                _pad_like_evaluation(layer)
+        with self._tracing(twin):
+            function = self._forward(twin, tap)
+            graph = _apart(trace(function, self.examples, twin.modules.values()))
+        return lambda *inputs: graph(*inputs)[0]
+
+    def trace_pass(self, plan: Plan) -> fx.GraphModule:
+        """Trace one pass of MC dropout, with its random operators as they are."""
+        twin = Twin(self.net)
+        install_switches(twin, plan.flags_only)
+        board_of(twin).reset(lambda switch: plan.is_on(_asked_in_trace(switch)))
+        with self._tracing(twin):
+            function = self._forward(twin, None)
+            program = export(function, self.examples, twin.modules.values())
+            return _apart(unlift(program))
+
+    @contextmanager
+    def _tracing(self, twin: Twin) -> Iterator[None]:
+        for module in twin.modules.values():
+            module.cpu()
+        twin.seal()
+        try:
+            with _symbolic_len(twin):
+                yield
+        except Exception as error:
+            reason = str(error).strip().partition("\n")[0]
+            raise ValueError(
+                f"Cannot export the module {self.name}: torch.export cannot trace it "
+                "for any number of rows. Branches and shapes must not depend on the "
+                f"data, as those of packed sequences do. {reason}"
+            ) from error
+
+    def _forward(self, twin: Twin, tap: Tap | None) -> Function:
+        net = shallow_copy(twin.inside(self.net), device="cpu")
+
+        def output_of(inputs: tuple[Tensor, ...]) -> Tensor:
+            output = net.evaluation_step(self._batch(inputs), training=False)
+            scores = output[0] if isinstance(output, tuple) else output
+            return scores.reshape(inputs[0].shape[0], -1)
+
+        def forward(*inputs: Tensor) -> list[Tensor]:
+            if tap is None:
+                return [output_of(inputs)]
+            if tap[0] is None:
+                return [output_of(inputs).nan_to_num(neginf=-100)]
+            layer = net.module_.get_submodule(tap[0])
+            with LastCall(layer) as call:
+                output = output_of(inputs)
+            assert call.input is not None  # the model has just predicted these rows
+            features = as_features(layer, call.input, call.output, output, tap[1])
+            return [features.to(output.dtype)]
+
+        return forward
+
+
+def _asked_in_trace(switch: Switch) -> Switch:
+    """Look past the function that a trace puts around `Module.__getattr__`."""
+    if "module_getattr_wrapper" not in switch.key:
+        return switch
+    frame: Any = sys._getframe()
+    while frame.f_code.co_name != "module_getattr_wrapper":
+        frame = frame.f_back
+    while frame.f_code.co_name in ("module_getattr_wrapper", "__getattr__"):
+        frame = frame.f_back
+    return _switch_at(frame.f_code, frame.f_lineno)
+
+
+def _apart(graph: fx.GraphModule) -> fx.GraphModule:
+    """Give a graph weights of its own, in place of the net's."""
+    for name, tensor in list(graph.named_buffers(remove_duplicate=False)):
+        setattr(graph, name, tensor.clone())
+    return graph
+
+
+@contextmanager
+def _symbolic_len(twin: Twin) -> Iterator[None]:
+    """Let the module's code call `len(x)`, which would fix the number of rows."""
+    functions = [type(layer).forward for layer in twin.layers()]
+    with ExitStack() as undo:
+        for function in functions + reachable(twin.modules):
+            names = function.__globals__ if isinstance(function, FunctionType) else {}
+            if "len" not in names and not names.get("__name__", "").startswith(
+                "torch."
+            ):
+                names["len"] = _len
+                undo.callback(names.pop, "len")
+        yield
+
+
+def _len(value: Any) -> int:
+    return value.shape[0] if isinstance(value, Tensor) and value.ndim else len(value)

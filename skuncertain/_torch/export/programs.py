@@ -1,0 +1,107 @@
+"""A whole model's graph, as a module or in ONNX."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, fx
+from torch.nn import Module
+
+from ..._typing import Array, Data
+from ..tensors import Batch, list_tensors, map_tensors
+from .networks import as_tensors
+from .tracing import export, trace
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+
+class Program:
+    """The graph of a function from some batches to named tensors.
+
+    Attributes
+    ----------
+    examples : list of tensors
+        A few rows for each of the graph's inputs.
+    outputs : list of str
+        The names of its outputs.
+    """
+
+    def __init__(
+        self, predict: Callable[[list[Batch]], dict[str, Tensor]], batches: list[Batch]
+    ) -> None:
+        def flat(*inputs: Tensor) -> list[Tensor]:
+            remaining = iter(inputs)
+            results = predict(map_tensors(lambda _: next(remaining), batches))
+            self.outputs = list(results)
+            return list(results.values())
+
+        self.examples: list[Tensor] = list_tensors(batches)
+        self._graph = trace(flat, self.examples)
+
+    def to_module(self, arguments: Sequence[str]) -> fx.GraphModule:
+        """Return a module that takes these arguments, and returns a dict."""
+        graph = fx.Graph()
+        inputs = [graph.placeholder(name) for name in arguments]
+        for name, node, example in zip(arguments, inputs, self.examples, strict=True):
+            _check_shape(graph, node, name, tuple(example.shape[1:]))
+        before = self._graph.graph.find_nodes(op="placeholder")
+        copies = dict(zip(before, inputs, strict=True))
+        results = graph.graph_copy(self._graph.graph, copies)
+        graph.output(dict(zip(self.outputs, results, strict=True)))  # type: ignore[arg-type]
+        _expose_sizes(graph, inputs[0])
+        return fx.GraphModule(self._graph, graph).eval()
+
+    def to_onnx(self, opset: int) -> "ModelProto":
+        exported = export(self._graph.forward, self.examples, [self._graph])
+        try:
+            program = torch.onnx.export(
+                exported, dynamo=True, opset_version=opset, verbose=False
+            )
+        except Exception as error:
+            cause: BaseException = error
+            while cause.__cause__ is not None:
+                cause = cause.__cause__
+            reason = str(cause).strip().partition("\n")[0]
+            raise ValueError(
+                f"Cannot export the net's module: torch.onnx cannot write it. {reason}"
+            ) from error
+        assert program is not None
+        return program.model_proto
+
+
+def _check_shape(
+    graph: fx.Graph, node: fx.Node, name: str, shape: tuple[int, ...]
+) -> None:
+    """Refuse rows of another shape, which might broadcast to a wrong answer."""
+    found = _part_of_shape(graph, node, slice(1, None))
+    is_same = graph.call_function(operator.eq, (found, shape))
+    message = f"Each row of {name} must have the shape {shape}, as when exported."
+    graph.call_function(torch._assert, (is_same, message))
+
+
+def _expose_sizes(graph: fx.Graph, rows: fx.Node) -> None:
+    """Write sizes such as `[2, n_rows]` as `rows.shape[:0] + (2, n_rows)`.
+
+    Unpickling traces the code again, and cannot see a variable among plain numbers.
+    """
+    for node in list(graph.nodes):
+        is_seen = any(isinstance(a, fx.Node) and a.op != "get_attr" for a in node.args)
+        for position, sizes in enumerate(() if is_seen else node.args):
+            if isinstance(sizes, list) and {int, fx.Node} == set(map(type, sizes)):
+                with graph.inserting_before(node):
+                    empty = _part_of_shape(graph, rows, slice(0))
+                    exposed = graph.call_function(operator.add, (empty, tuple(sizes)))
+                node.update_arg(position, exposed)
+
+
+def _part_of_shape(graph: fx.Graph, node: fx.Node, part: slice) -> fx.Node:
+    shape = graph.call_function(getattr, (node, "shape"))
+    return graph.call_function(operator.getitem, (shape, part))
+
+
+def run_module(module: Module, X: Data) -> dict[str, Array]:
+    given = as_tensors(X)
+    results = module(**given) if isinstance(given, Mapping) else module(given)
+    return {name: tensor.numpy() for name, tensor in results.items()}

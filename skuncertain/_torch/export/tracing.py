@@ -1,0 +1,117 @@
+"""From a function of tensors to a graph that takes any number of rows."""
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export import Dim, ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+
+from .graphs import simplify
+
+Function = Callable[..., Sequence[Tensor]]  # of tensors whose first axis holds the rows
+
+N_EXAMPLES = 3  # torch would take 0 or 1 rows for a fixed size
+
+
+class _Call(nn.Module):
+    def __init__(self, function: Function, modules: Iterable[nn.Module]) -> None:
+        super().__init__()
+        self.function, self.parts = function, nn.ModuleList(modules)
+
+    def forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        return tuple(self.function(*inputs))
+
+
+def export(
+    function: Function, examples: Sequence[Tensor], modules: Iterable[nn.Module] = ()
+) -> ExportedProgram:
+    """Export a function. `modules` are those whose state it may overwrite."""
+    # Two arguments that are one tensor would become one input.
+    inputs = [example.clone() for example in examples]
+    shapes = [{0: Dim.DYNAMIC} for _ in inputs]
+    with torch.no_grad():
+        return torch.export.export(
+            _Call(function, modules), (inputs,), dynamic_shapes=(shapes,), strict=False
+        )
+
+
+def trace(
+    function: Function, examples: Sequence[Tensor], modules: Iterable[nn.Module] = ()
+) -> fx.GraphModule:
+    """Return a function as a tidy graph, in which no operator writes to a tensor."""
+    program = export(function, examples, modules)
+    if any(map(_has_effects, program.graph.nodes)):
+        program = program.run_decompositions({})
+    return simplify(unlift(program))
+
+
+def _has_effects(node: fx.Node) -> bool:
+    schema = getattr(node.target, "_schema", None)
+    # An attribute is a block of code, which may write too.
+    return node.op == "get_attr" or (schema is not None and schema.is_mutable)
+
+
+def unlift(program: ExportedProgram) -> fx.GraphModule:
+    """Return a program's graph, with its weights as buffers and without its guards."""
+    graph, root, signature = fx.Graph(), nn.Module(), program.graph_signature
+    state: dict[Any, Any] = {**program.state_dict, **program.constants}
+    inputs = {}
+    for spec in signature.input_specs:
+        if spec.kind == InputKind.USER_INPUT:
+            inputs[spec.arg.name] = graph.placeholder(spec.arg.name)
+    for spec in signature.input_specs:
+        if spec.kind != InputKind.USER_INPUT:
+            root.register_buffer(spec.arg.name, state[spec.target].detach())
+            inputs[spec.arg.name] = graph.get_attr(spec.arg.name)
+    arguments = [inputs[spec.arg.name] for spec in signature.input_specs]
+    results = _copy(program.graph_module, arguments, graph)
+    pairs = zip(results, signature.output_specs, strict=True)
+    graph.output([node for node, spec in pairs if spec.kind == OutputKind.USER_OUTPUT])
+    return fx.GraphModule(root, graph)
+
+
+def _copy(source: Any, arguments: Sequence[Any], graph: fx.Graph) -> Any:
+    """Copy a graph module's operators into a graph, and return its outputs there."""
+    inputs = source.graph.find_nodes(op="placeholder")
+    copies = dict(zip(inputs, arguments, strict=True))
+    for node in source.graph.nodes:
+        if node in copies or _is_guard(node):
+            continue
+        args: Any = fx.map_arg(node.args, copies.__getitem__)
+        if node.op == "output":
+            return args[0]
+        if node.op == "get_attr":
+            copies[node] = getattr(source, node.target)
+        elif any(isinstance(arg, fx.GraphModule) for arg in args):
+            copies[node] = _copy_block(node.target.__name__, args, graph)
+        elif node.target is operator.getitem and not isinstance(args[0], fx.Node):
+            copies[node] = args[0][args[1]]
+        elif _stays_on_device(node):
+            copies[node] = args[0]
+        else:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+            copies[node].meta, copies[node].type = {}, None
+
+
+def _copy_block(name: str, args: Sequence[Any], graph: fx.Graph) -> Any:
+    """Copy the inside of a `with` block that changes no number."""
+    if name == "wrap_with_set_grad_enabled":
+        return _copy(args[1], args[2:], graph)
+    if name == "wrap_with_autocast" and not args[2]:  # it is not enabled
+        return _copy(args[4], args[5:], graph)
+    raise ValueError(f"It runs code under torch's {name}.")
+
+
+def _stays_on_device(node: fx.Node) -> bool:
+    """Tell whether a node only moves a tensor to where it is, as skorch does."""
+    if node.target is not torch.ops.aten.to.dtype_layout or node.kwargs.get("copy"):
+        return False
+    return node.meta["val"].dtype == node.all_input_nodes[0].meta["val"].dtype
+
+
+def _is_guard(node: fx.Node) -> bool:
+    name = getattr(node.target, "__name__", "")
+    return name.startswith(("_assert", "sym_constrain_range"))

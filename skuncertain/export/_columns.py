@@ -1,0 +1,101 @@
+"""X as the inputs of an ONNX graph, and a table's columns as values inside it."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+from scipy import sparse
+
+from .._arrays.containers import is_missing, to_host
+from .._typing import Array, Data
+from ._graph import Graph
+
+# An ONNX string cannot be NaN. All but the first are what `str` makes of a gap.
+GAPS = ("", "nan", "None", "<NA>")
+
+
+def as_inputs(X: Data) -> dict[str, Array]:
+    """Return the rows as ONNX Runtime takes them."""
+    if isinstance(X, Mapping):
+        return {name: _as_array(entry) for name, entry in X.items()}
+    if not hasattr(X, "columns"):
+        return {"X": _as_array(X)}
+    inputs = {str(name): _as_column(X[name]) for name in X.columns}
+    if len(inputs) < len(X.columns) or "" in inputs:
+        raise ValueError("Each column of X needs a name of its own, for its input.")
+    return inputs
+
+
+def _as_array(X: Data) -> Array:
+    array = X.toarray() if sparse.issparse(X) else np.asarray(to_host(X))
+    if array.dtype.kind in "biuf":
+        return array
+    values = np.asarray(X, object)
+    known = [value for value in values.flat if not is_missing(value)]
+    are_numbers = [isinstance(value, Real | np.bool_) for value in known]
+    if known and all(are_numbers):
+        return _fill_gaps(values, np.nan).astype(float)
+    if any(are_numbers):
+        raise TypeError(
+            "Cannot export an input that mixes numbers and strings. Pass X as a frame, "
+            "with one kind in each column."
+        )
+    words = set(map(str, known))
+    gap = next((word for word in GAPS if word not in words), "")
+    return _fill_gaps(values, gap).astype(str).astype(object)
+
+
+def _as_column(column: Any) -> Array:
+    values = _as_array(column).reshape(-1, 1)
+    # pandas' nullable numbers may have gaps, even if these rows have none.
+    is_nullable = hasattr(column.dtype, "na_value") and values.dtype.kind in "biu"
+    return values.astype(float) if is_nullable else values
+
+
+def _fill_gaps(values: Array, fill: object) -> Array:
+    filled = values.copy()
+    filled[np.vectorize(is_missing, [bool])(values)] = fill
+    return filled
+
+
+class Column(NamedTuple):
+    """One column of a value of shape (n_rows, width)."""
+
+    value: str
+    position: int
+    width: int
+    dtype: np.dtype
+    # Pairs of a missing value and its replacement, for strings. Only an encoder knows
+    # whether "None" is a gap or a category, so it is the one to apply them.
+    imputed: tuple[tuple[Any, Any], ...] = ()
+
+    @property
+    def is_text(self) -> bool:
+        return self.dtype.kind == "O"
+
+
+Table = Sequence[Column]
+
+
+def columns_of(value: str, width: int, dtype: DTypeLike = np.float64) -> list[Column]:
+    return [Column(value, i, width, np.dtype(dtype)) for i in range(width)]
+
+
+def join(graph: Graph, table: Table, dtype: DTypeLike = np.float64) -> str:
+    """Return some columns as one value."""
+    if np.dtype(dtype).kind != "O" and any(column.is_text for column in table):
+        raise TypeError(
+            "strings can go only to SimpleImputer, OneHotEncoder, OrdinalEncoder and "
+            "TargetEncoder."
+        )
+    parts = []
+    for value, group in itertools.groupby(table, key=lambda column: column.value):
+        columns = list(group)
+        positions = [column.position for column in columns]
+        if positions != list(range(columns[0].width)):
+            value = graph.add("Gather", value, np.array(positions, np.int64), axis=1)
+        parts.append(value if columns[0].dtype == dtype else graph.cast(value, dtype))
+    return parts[0] if len(parts) == 1 else graph.add("Concat", *parts, axis=1)

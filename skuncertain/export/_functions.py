@@ -1,0 +1,146 @@
+"""The public functions. They import torch and ONNX only when called."""
+
+import io
+import logging
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
+
+from .._arrays.rows import take_rows
+from .._arrays.validation import import_optional
+from .._seeding import seeded
+from .._typing import Data, Estimator
+
+if TYPE_CHECKING:
+    from .._torch.export.programs import Module
+
+
+def to_module(model: Estimator, X: Data, *, measure: str = "auto") -> "Module":
+    """Return a fitted model as a module that needs only torch.
+
+    It holds the whole model: the fitted masks, members, calibrator, priors, novelty and
+    thresholds. It is checked against :func:`~skuncertain.predict_frame` on X, to 1e-4.
+
+    Parameters
+    ----------
+    model : estimator
+        A fitted net, or any nesting of skuncertain's wrappers around nets. For a
+        pipeline with transformers, use :func:`to_onnx`.
+    X : array-like, frame or dict
+        A few rows, as varied as real ones. They fix every size but the number of rows.
+    measure : str, default="auto"
+        The name of the uncertainty to return; see
+        :meth:`~skuncertain.MCDropoutClassifier.predict_uncertainty`.
+
+    Returns
+    -------
+    module : torch.nn.Module
+        It runs on the CPU, and takes one tensor or, for a dict X, one keyword argument
+        an entry. It returns a dict of tensors: `probabilities`, `prediction` (a
+        position in `classes_`), `uncertainty` and, where the model has them, `novelty`,
+        `familiar` and `accepted`.
+
+    Raises
+    ------
+    TypeError
+        If a step is of a kind that cannot be exported.
+    ValueError
+        If a module cannot be traced, or the result differs from the model.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from sklearn.datasets import load_iris
+    >>> from skuncertain import MCDropoutClassifier, export
+    >>> X, y = load_iris(return_X_y=True)
+    >>> model = MCDropoutClassifier(random_state=0).fit(X, y)
+    >>> module = export.to_module(model, X[::10])
+    >>> module(torch.tensor(X[[0, 149]]))["prediction"]
+    tensor([0, 2])
+    """
+    from .._torch.export.programs import run_module
+    from ._job import Job
+
+    with seeded(0):  # this puts the generators back, should the net draw
+        job = Job(model, X, measure)
+        for feed in job.feeds:
+            if feed.step is not None:
+                raise TypeError(
+                    f"Cannot export {type(feed.step).__name__} in a torch module. Use "
+                    "to_onnx, which takes transformers along, or export the steps "
+                    "after it."
+                )
+        with _quiet():
+            arguments = list(job.X) if isinstance(job.X, Mapping) else ["X"]
+            module = job.trace().to_module(arguments)
+            job.check(lambda rows: run_module(module, take_rows(job.X, rows)))
+    return module
+
+
+def to_onnx(
+    model: Estimator, X: Data, path: str | os.PathLike[str], *, measure: str = "auto"
+) -> None:
+    """Write a fitted model as one file that needs only ONNX Runtime.
+
+    The file has the outputs of :func:`to_module`, and takes any number of rows. Its
+    metadata has `classes`, as JSON, and `measure`. It is checked against
+    :func:`~skuncertain.predict_frame` on X, to 1e-4, and written only if it agrees.
+
+    Parameters
+    ----------
+    model : estimator
+        A fitted net, or any nesting of skuncertain's wrappers and pipelines around
+        nets. Transformers come along through skl2onnx.
+    X : array-like, frame or dict
+        A few rows, as varied as real ones. They fix the dtypes, and every size but the
+        number of rows. An array becomes one input, named "X". A dict becomes one input
+        an entry, and a frame one input of shape (n_rows, 1) a column, each under its
+        name. A gap is NaN among numbers, and "" among strings.
+    path : str or path-like
+        The file to write. One that exists is replaced.
+    measure : str, default="auto"
+        See :func:`to_module`.
+
+    Raises
+    ------
+    TypeError
+        If a step is of a kind that cannot be exported.
+    ValueError
+        If a step cannot be converted, or the result differs from the model.
+    """
+    for package in ("onnx", "onnxruntime", "onnxscript"):
+        import_optional(package, extra="onnx")
+    from ._job import Job
+    from ._onnx import convert
+
+    target = Path(path)
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"The folder {str(target.parent)!r} does not exist.")
+    with seeded(0):
+        job = Job(model, X, measure)
+        with _quiet():
+            content = convert(job)
+    with TemporaryDirectory(dir=target.parent) as folder:
+        draft = Path(folder, target.name)
+        draft.write_bytes(content)
+        draft.replace(target)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Silence the converters, which warn and log about their own insides."""
+    level, sink = logging.root.manager.disable, io.StringIO()
+    logging.disable(logging.CRITICAL)
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            redirect_stdout(sink),
+            redirect_stderr(sink),
+        ):
+            yield
+    finally:
+        logging.disable(level)

@@ -1,0 +1,80 @@
+"""One ONNX model, from X's inputs through the transformers to the nets and wrappers."""
+
+import json
+from collections.abc import Mapping
+from functools import cache
+
+from onnx import checker, helper
+
+from .._typing import Array
+from ._columns import Table, as_inputs, columns_of, join
+from ._graph import OPSETS, Graph, load
+from ._job import Job
+from ._stages import Feed
+from ._transformers import transform
+
+
+def convert(job: Job) -> bytes:
+    """Return the content of the file, once it has reproduced the model."""
+    graph, inputs = Graph(), as_inputs(job.X)
+    values = _add_feeds(graph, job, inputs)
+    program = job.trace()
+    values = [
+        graph.cast(value, example.numpy().dtype)
+        for value, example in zip(values, program.examples, strict=True)
+    ]
+    results = graph.include(program.to_onnx(OPSETS[""]), values)
+    for name, value in zip(program.outputs, results, strict=True):
+        graph.output(name, value, job.expected[name])
+    classes = json.dumps(job.classes.tolist(), default=_plain)
+    helper.set_model_props(graph.model, {"classes": classes, "measure": job.measure})
+
+    size = sum(tensor.ByteSize() for tensor in graph.model.graph.initializer)
+    if size > checker.MAXIMUM_PROTOBUF:
+        raise ValueError(
+            f"Cannot export {job.name}: its weights and masks take {size / 1e9:.1f} "
+            "GB, and one ONNX file holds 2. Use to_module."
+        )
+    content = graph.model.SerializeToString()
+    try:
+        run = load(content)
+        job.check(lambda rows: run({name: x[rows] for name, x in inputs.items()}))
+    except Exception as error:
+        if not type(error).__module__.startswith("onnxruntime"):  # they share no base
+            raise
+        raise ValueError(
+            f"Cannot export {job.name}: ONNX Runtime cannot run it. {error}"
+        ) from error
+    return content
+
+
+def _add_feeds(graph: Graph, job: Job, inputs: dict[str, Array]) -> list[str]:
+    """Add the inputs and the transformers, and return what reaches the nets."""
+    for name, array in inputs.items():
+        graph.input(name, array)
+
+    @cache
+    def table_of(feed: Feed) -> Table:
+        if feed.parent is not None:
+            if isinstance(job.X, Mapping) or any(x.ndim != 2 for x in inputs.values()):
+                raise TypeError(
+                    f"Cannot export the step {type(feed.step).__name__}: transformers "
+                    "come along only if X is a table."
+                )
+            return transform(graph, feed.step, table_of(feed.parent), feed.parent.rows)
+        return [
+            c for n, x in inputs.items() for c in columns_of(n, x.shape[1], x.dtype)
+        ]
+
+    values: list[str] = []
+    for feed in job.feeds:
+        if feed.parent is None and not hasattr(job.X, "columns"):
+            values += inputs
+        else:
+            values.append(join(graph, table_of(feed)))
+    return values
+
+
+def _plain(label: object) -> object:
+    """Return a label that JSON lacks as one that it has."""
+    return label.item() if hasattr(label, "item") else str(label)
