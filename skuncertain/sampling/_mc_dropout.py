@@ -135,6 +135,7 @@ class MCDropoutClassifier(BaseWrapper):
                 "All passes gave the same output, so every uncertainty would be zero. "
                 "The module needs dropout with 0 < p < 1 that acts in training mode "
                 "and reaches the output; a one-layer LSTM or GRU ignores its `dropout`."
+                " For a net with no dropout, use LaplaceClassifier."
                 + "".join(f" {caveat}" for caveat in caveats)
             )
         if not is_steady:
