@@ -20,11 +20,14 @@ test-pretrained: .venv/pretrained.installed
 docs: .venv/docs.installed
 	$(BIN)/sphinx-build --fail-on-warning --quiet docs docs/_build
 
-BENCHMARKS ?= mc_dropout serving solvers selective measures quality novelty growth
+BENCHMARKS ?= mc_dropout serving solvers selective measures laplace quality novelty growth
 
-# baal and pytorch-ood pin dependencies that the code we time does not need.
+# baal, pytorch-ood and laplace-torch pin dependencies that the code we time does not need.
 bench: .venv/bench.installed
 	$(BIN)/python -m pip install --no-deps baal==2.1.0 structlog h5py pytorch-ood==0.4.0
+	$(BIN)/python -m pip install --no-deps laplace-torch==0.5.1 \
+		curvlinops-for-pytorch==3.0.1 einconv einops linear_operator opt_einsum \
+		torchmetrics lightning-utilities
 	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit; done
 
 $(BIN)/python:

@@ -1,5 +1,9 @@
-"""Which measure finds errors, and which finds unfamiliar input."""
+"""Which measure finds errors, and which finds unfamiliar input.
 
+Arguments name the models to run, such as `Laplace`. With none, all run.
+"""
+
+import sys
 import warnings
 
 import numpy as np
@@ -8,7 +12,12 @@ from common import load, show, split_table, use_one_thread
 from joblib import Parallel, delayed
 from sklearn.metrics import roc_auc_score
 
-from skuncertain import DeepEnsembleClassifier, MCDropoutClassifier, MLPNet
+from skuncertain import (
+    DeepEnsembleClassifier,
+    LaplaceClassifier,
+    MCDropoutClassifier,
+    MLPNet,
+)
 from skuncertain import predict_uncertainty as uncertainty
 from skuncertain.metrics import aurc
 
@@ -17,26 +26,29 @@ OF_SAMPLES = ["expected_entropy", "variance", "mutual_information"]
 TABLES = ["adult", "covertype_sample", "magic", "optdigits", "satimage"]
 
 
-def readings(train, seed):
+def readings(train, seed, only):
     for name, model, measures in [
         ("plain net", MLPNet(), OF_PROBA),
         ("MC dropout", MCDropoutClassifier(), OF_PROBA + OF_SAMPLES),
         ("ensemble", DeepEnsembleClassifier(), OF_PROBA + OF_SAMPLES),
+        ("Laplace", LaplaceClassifier(), OF_PROBA + OF_SAMPLES),
     ]:
+        if only and name not in only:
+            continue
         model.set_params(random_state=seed).fit(*train)
         for measure in measures:
             yield (name, measure), model, measure
 
 
-def finding_errors(name, seed):
+def finding_errors(name, seed, only):
     train, (X, y) = split_table(name, seed)
     return {
         key: aurc(y, model.predict(X), uncertainty(model, X, measure=measure))
-        for key, model, measure in readings(train, seed)
+        for key, model, measure in readings(train, seed, only)
     }
 
 
-def finding_strangers(name, seed):
+def finding_strangers(name, seed, only):
     if name == "fashion":
         digits = load("mnist_test")
         rows = np.random.default_rng(seed).permutation(10_000)
@@ -52,18 +64,19 @@ def finding_strangers(name, seed):
         )
     return {
         key: roc_auc_score(is_strange, uncertainty(model, X, measure=measure))
-        for key, model, measure in readings(train, seed)
+        for key, model, measure in readings(train, seed, only)
     }
 
 
-def mean_over_seeds(function, name):
+def mean_over_seeds(function, name, only):
     use_one_thread()
     warnings.simplefilter("ignore")
-    return pd.DataFrame([function(name, seed) for seed in range(3)]).mean()
+    return pd.DataFrame([function(name, seed, only) for seed in range(3)]).mean()
 
 
 def report(title, function, names):
-    means = Parallel(n_jobs=-1)(delayed(mean_over_seeds)(function, n) for n in names)
+    jobs = (delayed(mean_over_seeds)(function, name, sys.argv[1:]) for name in names)
+    means = Parallel(n_jobs=-1)(jobs)
     table = pd.concat(means, axis=1, keys=names).assign(mean=lambda t: t.mean(axis=1))
     show(title, table.to_dict("index"), digits=4)
 

@@ -8,6 +8,7 @@ from .calibration._wrappers import (
     TemperatureCalibratedClassifier,
 )
 from .sampling._ensemble import DeepEnsembleClassifier
+from .sampling._laplace import LaplaceClassifier
 from .sampling._mc_dropout import MCDropoutClassifier
 from .selective._classifier import SelectiveClassifier
 from .shift._drift import drift_test
@@ -21,6 +22,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "DeepEnsembleClassifier",
+    "LaplaceClassifier",
     "MCDropoutClassifier",
     "MLPNet",
     "MatrixCalibratedClassifier",

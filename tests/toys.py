@@ -10,6 +10,7 @@ from torch import nn
 
 from skuncertain import (
     DeepEnsembleClassifier,
+    LaplaceClassifier,
     MatrixCalibratedClassifier,
     MCDropoutClassifier,
     NoveltyAwareClassifier,
@@ -18,7 +19,7 @@ from skuncertain import (
     TemperatureCalibratedClassifier,
 )
 
-SAMPLERS = [MCDropoutClassifier, DeepEnsembleClassifier]
+SAMPLERS = [MCDropoutClassifier, DeepEnsembleClassifier, LaplaceClassifier]
 CALIBRATORS = [TemperatureCalibratedClassifier, MatrixCalibratedClassifier]
 SHIFTS = [PriorShiftClassifier, NoveltyAwareClassifier]
 WRAPPERS = [*SAMPLERS, *CALIBRATORS, *SHIFTS, SelectiveClassifier]

@@ -1,6 +1,5 @@
 """The input of one of a net's layers, as a table with one row for each of X's."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -37,12 +36,6 @@ def find_tap(net: Net, X: Data, layer: str | None) -> Tap:
         if layer is not None:
             check_layer_name(module, layer)
         elif (layer := _last_linear(batches, twin)) is None:
-            warnings.warn(
-                "The module has no linear layer that a hook can reach, so novelty is "
-                "measured on its output, which tells less. Name a `layer`, or use the "
-                "module as it was before torch.jit.script.",
-                stacklevel=2,
-            )
             return None, 0
         # One row twice, then three times, so that only the rows' axis changes.
         two, three = (

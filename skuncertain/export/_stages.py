@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from .._arrays.logits import two_columns
 from .._model.description import Description
 from .._model.inspection import inspect, quick_reader, released_source
 from .._model.reading import Reader
@@ -26,11 +27,14 @@ from ..calibration._wrappers import (
     TemperatureCalibratedClassifier,
 )
 from ..sampling._ensemble import DeepEnsembleClassifier
+from ..sampling._laplace import LaplaceClassifier
 from ..sampling._mc_dropout import MCDropoutClassifier
 from ..selective._classifier import SelectiveClassifier
 from ..shift._novelty import NoveltyAwareClassifier
 from ..shift._priors import PriorShiftClassifier
 from ..shift._reference import FAR, TINY
+
+_MAX_DRAWN_WEIGHTS = 2**26  # half a gigabyte
 
 
 @dataclass(eq=False)
@@ -167,6 +171,26 @@ def _ensemble(wrapper: DeepEnsembleClassifier, feed: Feed) -> Stage:
     return lambda given: heads.average_members([member(given) for member in members])
 
 
+def _laplace(wrapper: LaplaceClassifier, feed: Feed) -> Stage:
+    (reader,), posterior = _readers(wrapper), wrapper._posterior
+    if (size := wrapper.n_passes_ * posterior.mean.size) > _MAX_DRAWN_WEIGHTS:
+        raise ValueError(
+            f"Cannot export LaplaceClassifier, whose passes draw {size:,} weights; the "
+            f"limit is {_MAX_DRAWN_WEIGHTS:,}. Fit it with fewer `n_passes`."
+        )
+    feed = feed.through(reader.description)
+    network = Network(reader.description.final, feed.rows)
+    run, width = network.evaluate(wrapper._tap), max(posterior.mean.shape[1], 2)
+    normals = posterior.draw_normals(wrapper.seed_, wrapper.n_passes_)
+    drawn = posterior.deviations(np.eye(len(posterior.mean)), normals) + posterior.mean
+    logits = heads.linear_passes(two_columns(drawn), wrapper._has_bias)
+    columns = reader.arrange(np.arange(width), wrapper.classes_, -1)
+    arrange = heads.arrange(columns, width)
+    return lambda given: heads.average_passes(
+        arrange(logits(network.call(run, given[feed])), -np.inf)
+    )
+
+
 def _calibrated(wrapper: Any, feed: Feed) -> Stage:
     scaling = wrapper.calibrator_
     if type(scaling) is TemperatureScaling:
@@ -218,6 +242,7 @@ def _selective(wrapper: SelectiveClassifier, feed: Feed) -> Stage:
 _STAGES: dict[type, Callable[[Any, Feed], Stage]] = {
     MCDropoutClassifier: _mc_dropout,
     DeepEnsembleClassifier: _ensemble,
+    LaplaceClassifier: _laplace,
     TemperatureCalibratedClassifier: _calibrated,
     MatrixCalibratedClassifier: _calibrated,
     PriorShiftClassifier: _prior_shift,

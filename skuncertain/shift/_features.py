@@ -1,5 +1,6 @@
 """The space that novelty is measured in: a net's features, or a classifier's table."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -39,6 +40,13 @@ class FeatureMap:
                 from .._torch.features import find_tap
 
                 ends.append(find_tap(end.final, rows, layer))
+                if ends[-1][0] is None:
+                    warnings.warn(
+                        "The module has no linear layer that a hook can reach, so "
+                        "novelty is measured on its output, which tells less. Name a "
+                        "`layer`, or use the module as it was before torch.jit.script.",
+                        stacklevel=2,
+                    )
             elif any(isinstance(other, TableEncoder) for other in ends):
                 ends.append(None)
             else:

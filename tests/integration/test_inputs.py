@@ -90,11 +90,11 @@ class Tokens(nn.Module):
         super().__init__()
         self.embed = nn.Embedding(40, 4)
         self.dense = toys.Dense()
-        self.side = nn.Linear(4, 3)
+        self.side = nn.Linear(4, 4)
 
     def forward(self, X, counts=None):
-        logits = self.dense(self.embed(X)[:, :3].mul(torch.eye(3, 4)).sum(1))
-        return logits if counts is None else logits + self.side(counts)
+        pooled = self.embed(X)[:, :3].mul(torch.eye(3, 4)).sum(1)
+        return self.dense(pooled if counts is None else pooled + self.side(counts))
 
 
 @across_wrappers("dtype", [np.int32, np.uint8])
@@ -196,7 +196,7 @@ def test_datasets(wrap, dataset):
     trained = FrozenEstimator(toys.net().fit(X, y))
     inner = trained if wrap not in toys.SAMPLERS else wrap(trained, random_state=0)
     if wrap.__name__ != "DeepEnsembleClassifier":
-        calibrated = TemperatureCalibratedClassifier(inner)
+        calibrated = TemperatureCalibratedClassifier(inner, random_state=0)
         expected = calibrated.fit(X, y).temperature_
         assert calibrated.fit(dataset).temperature_ == pytest.approx(expected, rel=1e-5)
 

@@ -71,6 +71,13 @@ def arrange(columns: Array, width: int) -> Callable[[Tensor, float], Tensor]:
     )
 
 
+def linear_passes(drawn: Array, has_bias: bool) -> Callable[[Tensor], Tensor]:
+    """Return the function from features to logits, for each draw of a linear layer."""
+    weights = constant(np.ascontiguousarray(drawn[:, :-1] if has_bias else drawn))
+    bias = constant(drawn[:, -1:] * has_bias)
+    return lambda features: features.double()[None] @ weights + bias
+
+
 def average_passes(logits: Tensor) -> Block:
     log_samples = logits.log_softmax(dim=2)
     return Block(_log_mean(log_samples), log_samples.exp())

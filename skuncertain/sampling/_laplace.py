@@ -1,0 +1,167 @@
+"""A Laplace approximation of a net's last layer."""
+
+from collections.abc import Iterator
+from numbers import Integral, Real
+
+import numpy as np
+from sklearn.utils import check_scalar, gen_batches
+
+from .._arrays.blocks import BLOCK_VALUES, Block, average_passes
+from .._arrays.labels import encode
+from .._arrays.logits import two_columns
+from .._arrays.rows import count_rows, take_few
+from .._arrays.validation import check_weights, count_effective_rows
+from .._base import NESTING_ORDER, BaseWrapper
+from .._model.description import Description
+from .._model.fitting import Training
+from .._model.inspection import check_rows_apart
+from .._model.reading import Reader
+from .._seeding import draw_seed, seeded
+from .._typing import Array, Data, Estimator, RandomState
+from ._mc_dropout import MAX_PASSES
+from ._posterior import Posterior
+
+
+class LaplaceClassifier(BaseWrapper):
+    """Average predictions over a Gaussian on the weights of the last linear layer.
+
+    This gives samples for a net that has no dropout (Kristiadi, Hein and Hennig, 2020).
+    The Gaussian is centred on the trained weights and bias. Its precision is the
+    curvature of the log loss, in Kronecker factors, plus `prior_precision`. A pass is
+    one draw of the layer, fixed at fit and shared by all rows, so a row's result
+    depends neither on the other rows nor on the call. The rest of the net runs once.
+
+    Fit a frozen net on the rows that it was trained on. It needs no labels.
+
+    Parameters
+    ----------
+    estimator : estimator, default=None
+        A skorch classifier or a `Pipeline` that ends in one. It is cloned and trained,
+        unless it is inside a `FrozenEstimator`. `None` means :class:`MLPNet`.
+    n_passes : int, default=100
+        Number of draws, from 2 to 10,000.
+    prior_precision : float or "auto", default="auto"
+        One over the prior variance of each weight. Higher values keep the passes closer
+        to the net. "auto" maximises the marginal likelihood.
+    layer : str, default=None
+        The linear layer that gives the logits, as in the module's `named_modules()`.
+        `None` finds it. Only a softmax, log-softmax or sigmoid may follow it.
+    output : {"auto", "logits", "proba", "log_proba"}, default="auto"
+        What the module returns. "auto" decides from the net's criterion.
+    random_state : int, RandomState instance or None, default=None
+        Controls the draws and the training.
+
+    Attributes
+    ----------
+    prior_precision_ : float
+        The prior precision in use.
+    layer_ : str
+        The layer that is sampled.
+    seed_ : int
+        The seed that the draws derive from.
+    estimator_ : estimator
+        The trained estimator.
+    classes_ : ndarray of shape (n_classes,)
+        The labels, sorted. Other attributes are as in :class:`MCDropoutClassifier`.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from skuncertain import LaplaceClassifier, MLPNet
+    >>> X, y = load_iris(return_X_y=True)
+    >>> model = LaplaceClassifier(MLPNet(module__dropout=0), random_state=0).fit(X, y)
+    >>> model.sample_proba(X).shape
+    (100, 150, 3)
+    """
+
+    _is_sampler = True
+    _needs_labels = False
+
+    def __init__(
+        self,
+        estimator: Estimator | None = None,
+        *,
+        n_passes: int = 100,
+        prior_precision: float | str = "auto",
+        layer: str | None = None,
+        output: str = "auto",
+        random_state: RandomState = None,
+    ) -> None:
+        self.estimator = estimator
+        self.n_passes = n_passes
+        self.prior_precision = prior_precision
+        self.layer = layer
+        self.output = output
+        self.random_state = random_state
+
+    def _check_params(self, template: Description) -> None:
+        check_scalar(self.n_passes, "n_passes", Integral, min_val=2, max_val=MAX_PASSES)
+        prior = self.prior_precision
+        if not (0 < prior < np.inf if isinstance(prior, Real) else prior == "auto"):
+            raise ValueError(
+                f"prior_precision must be 'auto' or a positive number; got {prior!r}."
+            )
+        if not isinstance(self.layer, str | None):
+            raise TypeError(f"layer must be a layer's name; got {self.layer!r}.")
+        if not template.is_net:
+            raise TypeError(
+                "LaplaceClassifier needs a skorch classifier, or a Pipeline that ends "
+                f"in one; got {type(template.final).__name__}. {NESTING_ORDER}"
+            )
+
+    def _fit(self, training: Training, rng: np.random.RandomState) -> Reader:
+        from .._torch.features import find_tap
+        from .._torch.last_layer import read_weights
+
+        self.seed_, self.n_passes_ = draw_seed(rng), int(self.n_passes)
+        X, reader = training.X, self._fit_net(training, draw_seed(rng))
+        net = reader.description.final
+        few = reader.description.transform(take_few(X, 16))
+        weights = check_weights(training.weights, count_rows(X))
+        if training.weights is not None:
+            weights = weights * (count_effective_rows(weights) / weights.sum())
+        prior = None if self.prior_precision == "auto" else float(self.prior_precision)
+        with seeded(0):  # a net may draw even in evaluation mode
+            self._tap = find_tap(net, few, self.layer)
+            mean, self._has_bias = read_weights(net, few, self._tap)
+            batches = self._iter_linear(reader, X, mean)
+            self._posterior = Posterior.fit(mean, batches, weights, prior)
+        self.layer_ = self._tap[0]
+        self.prior_precision_ = self._posterior.prior_precision
+        return reader
+
+    def _fit_net(self, training: Training, seed: int) -> Reader:
+        reader = training.inspect(training.fit_clone(seed))
+        if reader.source == "sample_proba":  # the passes replace the net's own samples
+            reader = reader._replace(source="module")
+        if reader.source != "module":
+            raise ValueError(
+                f"The net's own {reader.source} is not the softmax of its module's "
+                "logits, which are what LaplaceClassifier samples. To read the module "
+                "instead, set `output` to what it returns."
+            )
+        if training.y is not None:
+            encode(training.y, training.classes(reader))  # a frozen net must know them
+        check_rows_apart(reader, training.X)
+        return reader
+
+    def _iter_linear(
+        self, reader: Reader, X: Data, mean: Array
+    ) -> Iterator[tuple[Array, Array]]:
+        from .._torch.last_layer import iter_linear
+
+        net, output = reader.description.final, str(reader.output)
+        for rows in reader.iter_transformed(X):
+            yield from iter_linear(net, rows, output, self._tap, mean, self._has_bias)
+
+    def _predict_blocks(self, reader: Reader, X: Data) -> Iterator[Block]:
+        posterior = self._posterior
+        normals = posterior.draw_normals(self.seed_, self.n_passes_)
+        # Each run of rows scales all the draws anew, so a wide layer needs long runs.
+        size = max(1, 4 * BLOCK_VALUES // (self.n_passes_ * posterior.mean.shape[1]))
+        for features, logits in self._iter_linear(reader, X, posterior.mean):
+            for rows in gen_batches(len(features), size):
+                passes = posterior.deviations(features[rows], normals)
+                passes += logits[rows]
+                passes = reader.arrange(two_columns(passes), self.classes_, -np.inf)
+                yield average_passes(passes)
