@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from common import race, show, use_one_thread
 from nets import N_PASSES, as_net, cases, loop, mlp, rows, sampler, with_dropout_on
+from scipy.stats import spearmanr
+from sklearn.base import clone
 from sklearn.datasets import load_digits
 from sklearn.frozen import FrozenEstimator
 from torch import nn
@@ -142,11 +144,45 @@ def transformers():
     show("Our time over the best peer's, by sentences of 20 tokens", table, digits=2)
 
 
+def last_layers():
+    """Dropout in DistilBERT's last block and head, against all of it."""
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    module = Logits(AutoModelForSequenceClassification.from_pretrained(name))
+    words = [
+        "superb",
+        "fine",
+        "odd",
+        "long",
+        "slow",
+        "dark",
+        "loud",
+        "plain",
+        "dull",
+        "awful",
+    ]
+    pairs = [f"The film was {a}, but {b}." for a in words[::2] for b in words]
+    X = AutoTokenizer.from_pretrained(name)(pairs, return_tensors="np")["input_ids"]
+    full = sampler(as_net(module), X[:2])
+    last = clone(full).set_params(layers=["*.layer.5", "model.dropout"]).fit(X[:2])
+    peer = partial(loop, with_dropout_on(module), X, len(X))
+    times = race({"ours": partial(last.predict_uncertainty, X), "loop": peer}, rounds=1)
+    ours, whole = (model.predict_uncertainty(X) for model in (last, full))
+    figures = {
+        "speed-up": times["loop"] / times["ours"],
+        "rank correlation": spearmanr(ours, whole).statistic,
+        "share of the variance": ours.mean() / whole.mean(),
+    }
+    show("The last block and the head", {"DistilBERT": figures}, digits=2)
+
+
 PARTS = {
     "memory": memory,
     "one_row": one_row,
     "many_classes": many_classes,
     "transformers": transformers,
+    "last_layers": last_layers,
     "one_thread": partial(few_rows, 1),
     "all_threads": partial(few_rows, multiprocessing.cpu_count()),
 }

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from ._from_torch import from_torch
 from ._predict import predict_frame, predict_uncertainty
 from .calibration._wrappers import (
     MatrixCalibratedClassifier,
@@ -31,6 +32,7 @@ __all__ = [
     "SelectiveClassifier",
     "TemperatureCalibratedClassifier",
     "drift_test",
+    "from_torch",
     "predict_frame",
     "predict_uncertainty",
 ]

@@ -1,5 +1,6 @@
 """What every meta-estimator shares: the steps of fit, and the prediction methods."""
 
+import inspect
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
@@ -27,7 +28,7 @@ from ._arrays.rows import (
 from ._arrays.validation import THRESHOLD_ADVICE, check_option, check_weights
 from ._model.description import Description, Wrapper, describe
 from ._model.fitting import Training
-from ._model.inspection import released_source
+from ._model.inspection import refuse_module, released_source
 from ._model.reading import Reader
 from ._model.routing import check_weighted_fit, route
 from ._typing import Array, Data, Estimator, Measure, RandomState
@@ -42,7 +43,7 @@ NESTING_ORDER = (
 class BaseWrapper(Wrapper, ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
     """A classifier around another. A subclass writes `_fit` and `_predict_blocks`."""
 
-    estimator: Estimator | None
+    estimator: Any  # an estimator or None, or an ensemble's list
     output: str
     random_state: RandomState
 
@@ -65,10 +66,11 @@ class BaseWrapper(Wrapper, ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
 
         Parameters
         ----------
-        X : array-like, sparse matrix, frame or dict
-            Rows in any form that the estimator takes. A frozen net takes a Dataset.
+        X : array-like, sparse matrix, frame, dict, Dataset or DataLoader
+            Rows in any form that the estimator takes.
         y : array-like of shape (n_samples,), default=None
-            Labels. Around a frozen net, MC dropout and prior shift need none.
+            Labels. A Dataset may hold them. Samplers and prior shift need none around
+            frozen nets.
         **fit_params : dict
             Passed to the estimator's `fit`.
 
@@ -81,15 +83,19 @@ class BaseWrapper(Wrapper, ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
     def _check_and_fit(
         self, X: Data, y: Data, params: dict[str, Any], groups: Data = None
     ) -> Self:
-        template = describe(self._template())
-        self._check_params(template)
-        self._check_estimator(template)
+        templates = list(map(describe, self._templates()))
+        for template in templates:
+            refuse_module(template.final)
+            self._check_params(template)
+            self._check_estimator(template)
+        # One that trains, if there is one, decides what the data must be like.
+        template = min(templates, key=lambda template: template.is_trained)
         X, y = self._check_data(template, X, y)
         weights = params.pop("sample_weight", None)
         if weights is not None:
             weights = check_weights(weights, count_rows(X))
-        params = route(self, template, params, sample_weight=weights, groups=groups)
-        if weights is not None and not template.is_trained:
+        if len(templates) == 1:  # several members each take their own
+            params = route(self, template, params, sample_weight=weights, groups=groups)
             check_weighted_fit(template, y, weights, params)
 
         training = Training(template, X, y, params, self.output, weights, groups)
@@ -156,7 +162,7 @@ class BaseWrapper(Wrapper, ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
 
         Parameters
         ----------
-        X : array-like, sparse matrix, frame, dict or Dataset
+        X : array-like, sparse matrix, frame, dict, Dataset or DataLoader
             Rows in any form that the inner estimator takes.
 
         Returns
@@ -171,7 +177,7 @@ class BaseWrapper(Wrapper, ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
 
         Parameters
         ----------
-        X : array-like, sparse matrix, frame, dict or Dataset
+        X : array-like, sparse matrix, frame, dict, Dataset or DataLoader
             Rows in any form that the inner estimator takes.
 
         Returns
@@ -186,7 +192,7 @@ class BaseWrapper(Wrapper, ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
 
         Parameters
         ----------
-        X : array-like, sparse matrix, frame, dict or Dataset
+        X : array-like, sparse matrix, frame, dict, Dataset or DataLoader
             Rows in any form that the inner estimator takes.
 
         Returns
@@ -200,7 +206,7 @@ class BaseWrapper(Wrapper, ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
 
         Parameters
         ----------
-        X : array-like, sparse matrix, frame, dict or Dataset
+        X : array-like, sparse matrix, frame, dict, Dataset or DataLoader
             Rows in any form that the inner estimator takes.
         measure : str or callable, default="auto"
             From `predict_proba`: "least_confidence", "margin" or "entropy". From
@@ -226,7 +232,7 @@ class BaseWrapper(Wrapper, ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
 
         Parameters
         ----------
-        X : array-like, sparse matrix, frame, dict or Dataset
+        X : array-like, sparse matrix, frame, dict, Dataset or DataLoader
             Rows in any form that the inner estimator takes.
 
         Returns
@@ -285,15 +291,22 @@ class BaseWrapper(Wrapper, ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
 
     def _members(self) -> list[Estimator]:
         if not self.__sklearn_is_fitted__():
-            return [self._template()]
+            return self._templates()
         return self.estimators_ if hasattr(self, "estimators_") else [self.estimator_]
 
-    def _template(self) -> Estimator:
+    def _templates(self) -> list[Estimator]:
+        """Return the estimators that `fit` clones. Only an ensemble has several."""
         if self.estimator is not None:
-            return self.estimator
+            return [self.estimator]
         from ._torch.mlp import MLPNet
 
-        return MLPNet()
+        return [MLPNet()]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Give a saved model the default of each parameter that was added since."""
+        parameters = inspect.signature(type(self).__init__).parameters.values()
+        defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        super().__setstate__(defaults | state)
 
     def set_params(self, **params: Any) -> Self:
         """Set the parameters of this estimator, and of those inside it."""
@@ -309,7 +322,7 @@ class BaseWrapper(Wrapper, ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         """Return the routing of `fit`'s metadata to the estimator and the splitter."""
         router = MetadataRouter(owner=type(self).__name__).add_self_request(self)
         router.add(
-            estimator=self._template(),
+            estimator=self._templates()[0],
             method_mapping=MethodMapping().add(caller="fit", callee="fit"),
         )
         if hasattr(getattr(self, "cv", None), "split"):
@@ -324,7 +337,7 @@ class BaseWrapper(Wrapper, ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        estimator = self._template()
+        estimator = self._templates()[0]
         if hasattr(estimator, "__sklearn_tags__"):
             inner = get_tags(estimator).input_tags
             tags.input_tags.sparse = inner.sparse or describe(estimator).is_net

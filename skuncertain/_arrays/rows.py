@@ -1,6 +1,5 @@
 """Counting and selecting rows in any container, skorch's included."""
 
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
@@ -10,12 +9,17 @@ from sklearn.utils import _safe_indexing, indexable  # both are documented API
 
 from .._typing import Array, Data
 from .containers import is_dataset, is_instance, is_tensor, to_host, unmask
+from .datasets import LABEL_KEYS, as_pair, load_once, rows_of_loader, subset
 
 
 def check_rows(X: Data) -> Data:
     """Return X in a form whose rows can be selected, and refuse an empty one."""
     if type(X) is np.ndarray and X.ndim and len(X):
         return X
+    if isinstance(X, str):
+        raise TypeError("X is one string. Pass a list of rows: [X].")
+    if is_instance(X, "torch.utils.data", "DataLoader"):
+        X = rows_of_loader(X)
     if is_instance(X, "torch.utils.data", "IterableDataset"):
         raise TypeError(
             "An IterableDataset has no fixed rows. Pass a Dataset with __getitem__ and "
@@ -49,7 +53,7 @@ def take_rows(X: Data, rows: Array | slice) -> Data:
         return type(X)(**taken) if is_sliceable else taken
     if is_dataset(X):
         positions = range(len(X))[rows] if isinstance(rows, slice) else rows.tolist()
-        return sys.modules["torch.utils.data"].Subset(X, positions)
+        return subset(X, positions)
     if sparse.issparse(X):
         return X.tocsr()[rows]
     taken = _safe_indexing(X, rows)
@@ -91,10 +95,19 @@ def spread_rows(n_rows: int, at_most: int) -> Array:
 
 
 def take_few(X: Data, at_most: int) -> Data:
-    return take_rows(X, spread_rows(count_rows(X), at_most))
+    """Return a few rows for a check. They are the same each time that they are read."""
+    few = take_rows(X, spread_rows(count_rows(X), at_most))
+    return load_once(few) if is_dataset(few) else few
 
 
 def dataset_targets(dataset: Data) -> Array:
     """Return the labels that a Dataset yields beside its rows."""
-    labels = [np.asarray(to_host(dataset[row][1])) for row in range(len(dataset))]
+    labels = []
+    for row in range(len(dataset)):
+        if (label := as_pair(dataset[row])[1]) is None:
+            raise ValueError(
+                "The Dataset's rows have no labels. Pass y, in the dataset's order, or "
+                f"yield (inputs, label), or a dict with one of the keys {LABEL_KEYS}."
+            )
+        labels.append(np.array(to_host(label)))
     return np.reshape(labels, -1) if labels[0].size == 1 else np.array(labels)

@@ -24,6 +24,18 @@ def check_option(value: object, name: str, options: Collection[str]) -> None:
         raise ValueError(f"{name} must be one of {list(options)}; got {value!r}.")
 
 
+def check_patterns(value: object, name: str) -> tuple[str, ...]:
+    """Return one pattern or several as a tuple."""
+    patterns: Data = [value] if isinstance(value, str) else value
+    is_list = isinstance(patterns, list | tuple) and len(patterns) > 0
+    if not (is_list and all(isinstance(p, str) for p in patterns)):
+        raise TypeError(
+            f"{name} must be names or glob patterns, as in the module's "
+            f"named_modules(); got {value!r}."
+        )
+    return tuple(patterns)
+
+
 def check_fraction(value: float, name: str) -> None:
     """Raise unless `value` lies strictly between 0 and 1."""
     if not (isinstance(value, Real) and 0 < float(value) < 1):

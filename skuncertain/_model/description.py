@@ -129,6 +129,11 @@ class Description:
         return [self, *self.inner.nested] if self.inner else [self]
 
     @property
+    def ends(self) -> "list[Description]":
+        """The models at the bottom of the wrappers, of all members."""
+        return [end for member in self.members for end in member.ends] or [self]
+
+    @property
     def has_threshold(self) -> bool:
         """Whether the model decides by a threshold, not by the top probability."""
         return any(isinstance(part, THRESHOLDS) for part in self.path)
@@ -163,7 +168,7 @@ class Description:
         if not all(describe(s).is_trained or _is_stateless(s) for s in steps):
             return False
         if last is self.final and self.is_wrapper and not last._learns_from_rows:
-            return self.inner is not None and self.inner.is_trained
+            return all(member.is_trained for member in self.members)
         return isinstance(last, FrozenEstimator) or (
             bool(pipelines) and _is_stateless(last)
         )
@@ -199,7 +204,7 @@ class Description:
     @property
     def parts(self) -> list[Any]:
         """Every estimator in the model that a fit may change, at any depth."""
-        values = [self.model, *self.model.get_params().values()]
+        values = list(all_params(self.model).values())
         frozen = {id(v.estimator) for v in values if isinstance(v, FrozenEstimator)}
         return [
             value
@@ -212,6 +217,18 @@ class Description:
     @property
     def nets(self) -> list[Net]:
         return [part for part in self.parts if is_net(part)]
+
+
+def all_params(model: Estimator) -> dict[str, Any]:
+    """Return the model and its parameters, and those of members in a list."""
+    params = {"": model} | model.get_params()
+    for key, value in list(params.items()):
+        if key.split("__")[-1] == "estimator" and isinstance(value, list | tuple):
+            for number, member in enumerate(value):
+                params |= {
+                    f"{key}[{number}]{k}": v for k, v in all_params(member).items()
+                }
+    return params
 
 
 def _first_steps(part: object) -> list[Any]:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
+from .._arrays.containers import is_instance
 from .._arrays.labels import (
     are_column_numbers,
     column_numbers,
@@ -14,7 +15,7 @@ from .._arrays.labels import (
     encode,
     preview,
 )
-from .._arrays.rows import count_rows, spread_rows, take_few, take_rows
+from .._arrays.rows import spread_rows, take_few, take_rows
 from .._seeding import seeded
 from .._typing import Array, Data, Estimator
 from .description import Description, Wrapper, describe
@@ -23,10 +24,19 @@ from .reading import Reader
 _METHODS = ("sample_proba", "predict_log_proba", "predict_proba")
 
 
+def refuse_module(value: object) -> None:
+    if is_instance(value, "torch.nn", "Module"):
+        raise TypeError(
+            f"{type(value).__name__} is a bare torch module. Pass from_torch(module) "
+            "if it is trained, or else skorch's NeuralNetClassifier(module)."
+        )
+
+
 def describe_fitted(model: Estimator) -> Description:
     """Describe a model, and refuse any but a fitted classifier with probabilities."""
     description = describe(model)
     final = description.final
+    refuse_module(final)
     check_is_fitted(final)
     if not (
         (hasattr(final, "predict_proba") or description.has_samples)
@@ -128,10 +138,10 @@ def check_rows_apart(reader: Reader, X: Data) -> None:
 
 def answers_each_row_alone(predict_proba: Callable[[Data], Array], X: Data) -> bool:
     """Tell whether a few rows get the same answers in other company and order."""
-    rows = spread_rows(count_rows(X), 9)
-    together = predict_proba(take_rows(X, rows))
-    parts = np.array_split(np.arange(len(rows))[::-1], 3 if len(rows) > 5 else 1)
-    apart = [predict_proba(take_rows(X, rows[part])) for part in parts]
+    few = take_few(X, 9)
+    together = predict_proba(few)
+    parts = np.array_split(np.arange(len(together))[::-1], len(together) // 3 or 1)
+    apart = [predict_proba(take_rows(few, part.copy())) for part in parts]
     return np.allclose(np.concatenate(apart)[::-1], together, atol=5e-3)
 
 

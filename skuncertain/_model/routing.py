@@ -38,9 +38,11 @@ def route(
 
 
 def check_weighted_fit(
-    estimator: Description, y: Array, weights: Array, params: dict[str, Any]
+    estimator: Description, y: Array, weights: Array | None, params: dict[str, Any]
 ) -> None:
     """Refuse weights that leave nothing to learn, and say where they are not used."""
+    if weights is None or estimator.is_trained:
+        return
     if len(distinct(y[np.flatnonzero(weights)])) < 2:
         raise ValueError("sample_weight is zero for all but one class.")
     if not any(v is weights or k == "sample_weight" for k, v in params.items()):

@@ -13,7 +13,14 @@ from sklearn.pipeline import Pipeline
 from .._arrays.labels import as_labels, encode
 from .._seeding import seeded
 from .._typing import Array, Data, Estimator, Net
-from .description import THRESHOLDS, Description, describe, is_net, is_search
+from .description import (
+    THRESHOLDS,
+    Description,
+    all_params,
+    describe,
+    is_net,
+    is_search,
+)
 
 # Where searches and thresholds keep estimators, before fit and after.
 _HOLDERS = (
@@ -25,7 +32,7 @@ _HOLDERS = (
 def clone_apart(estimator: Description) -> Any:
     """Clone an estimator, such that no function in its modules reaches the original."""
     model = clone(estimator.model)
-    originals, copies = ({"": m} | m.get_params() for m in (estimator.model, model))
+    originals, copies = all_params(estimator.model), all_params(model)
     for key, copy in copies.items():
         if is_net(copy) and copy is not originals[key]:  # a frozen net is not copied
             from .._torch.closures import rebind_clone

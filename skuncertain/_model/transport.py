@@ -1,4 +1,4 @@
-"""Sending a trained net back from another process."""
+"""Pickling trained nets as plain objects. Saved ensembles name this file's code."""
 
 import io
 import pickle
@@ -13,23 +13,30 @@ class Parcel:
     """Carries a value whose nets may have modules from a script or a notebook.
 
     skorch saves a trained module with plain pickle, which fails in a worker that knows
-    the module's class only through cloudpickle.
+    the module's class only through cloudpickle. It also saves each module alone, with
+    whatever it shares. `same` has, by a weight's id, an equal one to save in its place.
     """
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
+    def __init__(self, value: Any, same: dict[int, Any] | None = None) -> None:
+        self.value, self._same = value, same or {}
 
     def __getstate__(self) -> bytes:
         file = io.BytesIO()
-        _NetPickler(file).dump(self.value)
+        pickler = _NetPickler(file)
+        pickler.same = self._same
+        pickler.dump(self.value)
         return file.getvalue()
 
     def __setstate__(self, state: bytes) -> None:
-        self.value = pickle.loads(state)
+        self.value, self._same = pickle.loads(state), {}
 
 
 class _NetPickler(cloudpickle.Pickler):
+    same: dict[int, Any]
+
     def reducer_override(self, obj: Any) -> Any:
+        if self.same.get(id(obj), obj) is not obj:
+            return _alias, (self.same[id(obj)], obj.requires_grad)
         if is_net(obj):
             return object.__new__, (type(obj),), vars(obj), None, None, _fill
         return super().reducer_override(obj)
@@ -37,3 +44,7 @@ class _NetPickler(cloudpickle.Pickler):
 
 def _fill(net: Any, state: dict[str, Any]) -> None:
     vars(net).update(state)
+
+
+def _alias(weight: Any, requires_grad: bool) -> Any:
+    return type(weight)(weight.data, requires_grad)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from .._arrays.containers import is_dataset
+from .._arrays.datasets import as_pair, collate_of
 from .._arrays.rows import count_rows, iter_runs, take_rows
 from .._typing import Array, Data, Net
 from .inputs import (
@@ -47,14 +48,22 @@ def forward(net: Net, batch: Batch, n_rows: int) -> Tensor:
     return as_table(output, n_rows)
 
 
-def as_table(output: object, n_rows: int) -> Tensor:
+def scores_in(output: object) -> Tensor:
+    if not isinstance(output, Tensor):
+        output = getattr(output, "logits", output)
+        output = output.get("logits", output) if isinstance(output, Mapping) else output
     if isinstance(output, tuple):
         output = output[0]
     if not isinstance(output, Tensor):
         raise TypeError(
             f"The module returned a {type(output).__name__}. It must return a tensor "
-            "of scores, or a tuple that starts with one."
+            "of scores, a tuple that starts with one, or something with `logits`."
         )
+    return output
+
+
+def as_table(returned: object, n_rows: int) -> Tensor:
+    output = scores_in(returned)
     if output.ndim < 2 and n_rows in (1, output.numel()):
         return output.reshape(n_rows, -1)  # a lone logit, or a squeezed lone row
     if output.ndim != 2 or len(output) != n_rows:
@@ -65,11 +74,13 @@ def as_table(output: object, n_rows: int) -> Tensor:
     return output
 
 
-def in_order(net: Net, size: int, n_rows: int) -> Net:
+def in_order(net: Net, size: int, X: Data) -> Net:
     """Return a copy of the net whose loader keeps the rows, in batches of `size`."""
     other = shallow_copy(net, iterator_valid__batch_size=size)
-    for option in _CHANGES_ROWS + (_WORKERS if n_rows <= size else ()):
+    for option in _CHANGES_ROWS + (_WORKERS if count_rows(X) <= size else ()):
         vars(other).pop(f"iterator_valid__{option}", None)
+    if (collate := collate_of(X)) is not None:
+        vars(other)["iterator_valid__collate_fn"] = collate
     if net.iterator_valid is DataLoader:  # it would draw from the global generator
         vars(other)["iterator_valid__generator"] = torch.Generator()
     return other
@@ -178,9 +189,9 @@ class Batches:
             for part in iter_runs(X, size):
                 yield count_rows(part), (map_tensors(as_tensor, part, ARRAYS), None)
             return
-        net = in_order(self.net, size, n_rows)
+        net = in_order(self.net, size, X)
         has_own_size = overrides(self.net, "get_iterator")
-        for batch in net.get_iterator(net.get_dataset(X), training=False):
+        for batch in map(as_pair, net.get_iterator(net.get_dataset(X), training=False)):
             count = min(size, n_rows)
             if has_own_size and getattr(batch[1], "ndim", 0) > 0:
                 count = len(batch[1])
@@ -192,14 +203,15 @@ class Batches:
     def group_by_shape(self, rows: Array) -> list[Array]:
         """Group the rows that need no padding to share a batch, the smallest first."""
         if self.is_sliced or (
-            has_stock_collation(self.net) and not overrides(self.net, "get_iterator")
+            has_stock_collation(self.net)
+            and collate_of(self._X) is None
+            and not overrides(self.net, "get_iterator")
         ):
             return [rows]
         dataset = self.net.get_dataset(take_rows(self._X, rows))
         groups: dict[Any, list[int]] = {}
         for position, row in enumerate(rows):
-            item = dataset[position]
-            shapes = _shapes(item[0]) if isinstance(item, tuple | list) else ()
+            shapes = _shapes(as_pair(dataset[position])[0])
             shapes = shapes or _shapes(self.take(np.array([row]))[0])
             groups.setdefault(shapes, []).append(row)
         by_size = sorted(groups, key=lambda shapes: sum(map(np.prod, shapes)))
@@ -226,7 +238,7 @@ class OwnBatches:
         self._X, self.n_rows, self._method = cast_for(net, X), count_rows(X), method
 
     def forward(self, twin: Twin, batch: Batch, n_rows: int) -> Tensor:
-        net = in_order(twin.inside(self.net), n_rows, n_rows)
+        net = in_order(twin.inside(self.net), n_rows, batch)
         return as_table(as_tensor(getattr(net, self._method)(batch)), n_rows)
 
     def take(self, rows: Array) -> Batch:

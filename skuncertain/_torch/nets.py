@@ -15,6 +15,7 @@ from .._arrays.labels import check_label_list
 from .._arrays.logits import are_probabilities, warn_if_probabilities
 from .._arrays.validation import THRESHOLD_ADVICE
 from .._typing import Array, Data, Net
+from .adapters import TrainedNet
 from .inputs import overrides
 from .mlp import MLPNet
 from .reading import call_privately, is_replaying, iter_outputs, to_float64, to_logits
@@ -40,6 +41,8 @@ def infer_output(net: Net, output: str) -> str:
         )
     if output != "auto":
         return output
+    if isinstance(net, TrainedNet):
+        return net.output
     criterion = uncompiled(getattr(net, "criterion_", net.criterion))
     kind = criterion if isinstance(criterion, type) else type(criterion)
     if issubclass(kind, nn.CrossEntropyLoss):
@@ -81,7 +84,7 @@ def read_output(net: Net, output: str, X: Data) -> str:
 
 def predicts_its_own_way(net: Net, method: str) -> bool:
     """Tell whether code other than skorch's stands between module and prediction."""
-    stock = (NeuralNetClassifier, NeuralNetBinaryClassifier)
+    stock = (NeuralNetClassifier, NeuralNetBinaryClassifier, TrainedNet)
     return not is_replaying(net) and (
         method != "predict_proba"
         or callable(net.predict_nonlinearity)

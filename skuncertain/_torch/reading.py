@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from .._arrays.logits import as_logits
-from .._arrays.rows import count_rows
 from .._typing import Array, Data, Net
-from .batches import Batches, as_table, batch_size_of, cast_for, in_order
+from .batches import Batches, as_table, batch_size_of, cast_for, in_order, scores_in
 from .tensors import Batch
 from .twins import Twin
 
@@ -30,7 +29,7 @@ def iter_logits(net: Net, X: Data, output: str) -> Iterator[Array]:
 def iter_outputs(net: Net, X: Data) -> Iterator[Tensor]:
     if is_replaying(net):
         for output in net.forward_iter(X):
-            scores = output[0] if isinstance(output, tuple) else output
+            scores = scores_in(output)
             yield as_table(scores.detach(), len(scores))
         return
     batches = Batches(net, X)
@@ -48,7 +47,7 @@ def iter_outputs(net: Net, X: Data) -> Iterator[Tensor]:
 def call_privately(net: Net, method: str, X: Data) -> Array:
     """Call one of the net's own methods, on a twin whose mode it may set."""
     X, twin = cast_for(net, X), Twin(net)
-    other = in_order(twin.inside(net), batch_size_of(net), count_rows(X))
+    other = in_order(twin.inside(net), batch_size_of(net), X)
     with twin.guard():
         return getattr(other, method)(X)
 

@@ -14,11 +14,20 @@ from .._seeding import seeded
 from .._typing import Array, Data, Net
 from .checkpoints import prepare_loading
 from .closures import rebind_clone
-from .inputs import cast_whole, float_dtype, warn_if_rounded_away
+from .inputs import (
+    cast_batch,
+    cast_whole,
+    dtype_options,
+    first_working,
+    float_dtype,
+    likeliest_dtypes,
+    warn_if_rounded_away,
+)
 from .mlp import MLPNet
 from .nets import declared_labels
 from .numbering import numbered
-from .tensors import map_tensors
+from .streaming import streamed
+from .tensors import Batch, list_tensors, map_tensors
 
 
 def train(net: Net, X: Data, y: Array, classes: Array, **params: Any) -> Array:
@@ -26,12 +35,6 @@ def train(net: Net, X: Data, y: Array, classes: Array, **params: Any) -> Array:
     prepare_loading(net)
     if isinstance(net, MLPNet):
         return net.fit(X, y, **params).classes_
-    if is_dataset(X):
-        raise TypeError(
-            "A net cannot be trained here on a Dataset, whose labels are out of reach. "
-            "Pass skorch.helper.SliceDataset(dataset) and y, or train the net first "
-            "and wrap it in sklearn.frozen.FrozenEstimator."
-        )
     is_binary = isinstance(net, NeuralNetBinaryClassifier)
     if is_binary and len(classes) > 2:
         raise ValueError(
@@ -44,10 +47,14 @@ def train(net: Net, X: Data, y: Array, classes: Array, **params: Any) -> Array:
     real = float_dtype(caster.trial)
     warn_if_rounded_away(X, real)
     dtype = (float if real == torch.float64 else np.float32) if is_binary else np.int64
-    X, target = caster.cast(X), encode(y, labels).astype(dtype)
+    target = encode(y, labels).astype(dtype)
     try:
         with numbered(net, labels, target.dtype, caster.cast):
-            net.fit(X, target, **params)
+            if is_dataset(X):
+                with streamed(net, X, target, caster.dtypes) as dataset:
+                    net.fit(dataset, target, **params)
+            else:
+                net.fit(caster.cast(X), target, **params)
     except IndexError as error:
         if "Target" not in str(error):
             raise
@@ -71,8 +78,18 @@ class _Caster:
             self.trial.initialize()  # a net that sizes its module in fit cannot yet
 
     def cast(self, X: Data) -> Data:
-        def run(inputs: object) -> None:
-            self.trial.evaluation_step((map_tensors(torch.clone, inputs), None))
-
         with seeded(0, self._devices):
-            return cast_whole(self.trial, X, run)
+            return cast_whole(self.trial, X, self._run)
+
+    def dtypes(self, inputs: Batch) -> list[torch.dtype]:
+        """Return the dtype for each tensor of a batch."""
+        real = float_dtype(self.trial)
+        options = tuple(dtype_options(tensor, real) for tensor in list_tensors(inputs))
+        with seeded(0, self._devices):
+            found = first_working(
+                options, real, lambda to: self._run(cast_batch(inputs, to))
+            )
+        return found or likeliest_dtypes(self.trial, options)
+
+    def _run(self, inputs: Batch) -> None:
+        self.trial.evaluation_step((map_tensors(torch.clone, inputs), None))

@@ -10,19 +10,21 @@ from torch import Tensor, nn
 
 from .._seeding import seeded
 from .._typing import Net
+from .naming import Patterns, layers_within, matching
 
 
-def redraw_weights(net: Net, seed: int) -> None:
+def redraw_weights(net: Net, seed: int, only: Patterns | None) -> None:
     """Reset what a cloned net will train, which would start where the others do."""
     if not isinstance(net.module, nn.Module):
         return
     with seeded(seed, {weight.device for weight in net.module.parameters()}):
         layers = _layers_to_reset(net)
+        layers &= layers if only is None else layers_within(net.module, only)
         # Children first, as in a constructor: a parent may redraw what they drew.
         net.module.apply(lambda layer: _reset(layer) if layer in layers else None)
 
 
-def warn_of_reset(net: Net) -> None:
+def check_reset(net: Net, only: Patterns | None, warns_of_erasing: bool) -> None:
     """Say what redrawing will erase, and what it will leave alike in every member."""
     for name, value in net.get_params_for("module").items():
         weights = value.parameters() if isinstance(value, nn.Module) else []
@@ -33,13 +35,21 @@ def warn_of_reset(net: Net) -> None:
                 "the module's __init__.",
                 stacklevel=2,
             )
-    if not isinstance(net.module, nn.Module):
+    is_instance = isinstance(net.module, nn.Module)
+    names = [name for name, _ in net.module.named_modules()] if is_instance else []
+    for pattern in only or ():
+        if not matching(names, pattern):
+            raise ValueError(
+                f"reset has {pattern!r}, which matches none of the named_modules() of "
+                f"a module instance. The last of those are {names[-10:]}."
+            )
+    if not is_instance or only is not None:
         return
     redrawn = clone(net)
     for weight in redrawn.module.parameters():
         if weight.is_floating_point() and not nn.parameter.is_lazy(weight):
             weight.data = torch.full_like(weight, torch.nan)
-    redraw_weights(redrawn, 0)
+    redraw_weights(redrawn, 0, None)
     after, trained = dict(redrawn.module.named_parameters()), _trained_names(net)
     kept: list[str] = []
     erased: list[str] = []
@@ -48,7 +58,11 @@ def warn_of_reset(net: Net) -> None:
             continue
         if after[name].isnan().any():
             kept.append(name)
-        elif not erased and _looks_trained(weight.detach(), name, after):
+        elif (
+            warns_of_erasing
+            and not erased
+            and _looks_trained(weight.detach(), name, after)
+        ):
             erased.append(name)
     if kept:
         warnings.warn(
@@ -59,9 +73,9 @@ def warn_of_reset(net: Net) -> None:
     if erased:
         warnings.warn(
             f"The module's weights, such as {erased[0]}, look pretrained, and each "
-            "member redraws them. To keep a part, freeze it with requires_grad_(False) "
-            "or skorch's Freezer. To fine-tune it, give the net a class or a function "
-            "that loads it, not an instance.",
+            "member redraws them. Name the layers to redraw, as in reset=['head'], or "
+            "freeze the rest with requires_grad_(False). "
+            "reset='all' silences this.",
             stacklevel=2,
         )
 

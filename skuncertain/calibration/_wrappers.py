@@ -20,6 +20,7 @@ from .._model.reading import Reader
 from .._seeding import draw_seed
 from .._typing import Array, Data, Estimator, RandomState
 from ._scaling import BaseScaling, MatrixScaling, TemperatureScaling
+from ._train_split import fit_with_validation
 
 
 class BaseCalibrated(BaseWrapper):
@@ -48,8 +49,8 @@ class BaseCalibrated(BaseWrapper):
 
         Parameters
         ----------
-        X : array-like, sparse matrix, frame or dict
-            Rows in any form that the estimator takes. A frozen net takes a Dataset.
+        X : array-like, sparse matrix, frame, dict, Dataset or DataLoader
+            Rows in any form that the estimator takes.
         y : array-like of shape (n_samples,)
             Labels. Optional if X is a Dataset that holds them.
         sample_weight : array-like of shape (n_samples,), default=None
@@ -78,12 +79,18 @@ class BaseCalibrated(BaseWrapper):
 
     def _fit(self, training: Training, rng: np.random.RandomState) -> Reader:
         X, y, holdout = training.X, training.y, is_holdout(self.cv)
-        calibrator = self._make_calibrator(len(distinct(y)))
+        calibrator, weights = self._make_calibrator(len(distinct(y))), training.weights
         seed = draw_seed(rng)
         if training.template.is_trained:
             reader = training.fit(seed)
             classes = training.classes(reader)
             rows, logits = np.arange(len(y)), _read(reader, X, classes)
+        elif isinstance(self.cv, str) and self.cv == "train_split":
+            reader, of_valid, X, y, positions = fit_with_validation(training, seed)
+            classes = training.classes(reader)
+            rows, logits = np.arange(len(y)), _read(of_valid, X, classes)
+            is_weighted = weights is not None and positions is not None
+            weights = weights[positions] if is_weighted else None  # type: ignore[index]
         elif holdout:
             split = make_holdout(self.cv, y, training.groups, rng)
             reader = training.fit(seed, split[0])
@@ -99,7 +106,7 @@ class BaseCalibrated(BaseWrapper):
             rows, logits = map(np.concatenate, zip(*parts, strict=True))
 
         encode(y, classes)  # a frozen estimator must know every label
-        weights = None if training.weights is None else training.weights[rows]
+        weights = None if weights is None else weights[rows]
         calibrator.set_params(labels=classes)
         apart: Array | slice = slice(None)
         if training.groups is not None:  # one row of each
@@ -156,8 +163,9 @@ class TemperatureCalibratedClassifier(BaseCalibrated):
         A skorch classifier, a sampler, any classifier with `predict_proba`, or a
         `Pipeline` that ends in one. It is cloned and trained, unless it is inside a
         `FrozenEstimator`. `None` means :class:`MLPNet`.
-    cv : float, int, splitter or iterable of splits, default=0.2
+    cv : float, int, splitter, iterable of splits or "train_split", default=0.2
         A float is the share of rows in one stratified holdout, so the net trains once.
+        "train_split" takes the net's own validation rows, and holds out no more.
         Anything else gives out-of-fold logits for every row, and a net refitted on
         all rows. A frozen estimator is calibrated on all rows, whatever `cv` is.
     output : {"auto", "logits", "proba", "log_proba"}, default="auto"

@@ -167,7 +167,8 @@ def _mc_dropout(wrapper: MCDropoutClassifier, feed: Feed) -> Stage:
 
 
 def _ensemble(wrapper: DeepEnsembleClassifier, feed: Feed) -> Stage:
-    members = [_read(reader, feed, wrapper.classes_) for reader in _readers(wrapper)]
+    readers = wrapper._member_readers(_readers(wrapper)[0])
+    members = [_read(reader, feed, wrapper.classes_) for reader in readers]
     return lambda given: heads.average_members([member(given) for member in members])
 
 

@@ -1,8 +1,10 @@
 """Deep ensembles."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial, reduce
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 from joblib.parallel import get_active_backend
@@ -12,21 +14,23 @@ from sklearn.utils.parallel import Parallel, delayed
 from tqdm import tqdm
 
 from .._arrays.blocks import BLOCK_VALUES, Block, samples_by_row
-from .._arrays.labels import encode
+from .._arrays.labels import encode, is_among, preview
 from .._arrays.rows import iter_runs, take_few
+from .._arrays.validation import check_patterns
 from .._base import NESTING_ORDER, BaseWrapper
 from .._model.description import Description, describe
-from .._model.fitting import Training, params_named
+from .._model.fitting import Fitted, Training, params_named
 from .._model.inspection import check_rows_apart
 from .._model.reading import Reader
+from .._model.routing import check_weighted_fit, pass_on
 from .._model.trainee import clone_apart
 from .._model.transport import Parcel
 from .._seeding import draw_seed
-from .._typing import Array, Data, Estimator, RandomState
+from .._typing import Array, Data, Estimator, Net, RandomState
 
 
 class DeepEnsembleClassifier(BaseWrapper):
-    """Average several fits that differ only in their seed.
+    """Average several members: fits from different seeds, or a list of your own.
 
     Each member trains on all rows, from its own first weights (Lakshminarayanan et al.,
     2017). A member's prediction is one sample; around :class:`MCDropoutClassifier`,
@@ -34,15 +38,19 @@ class DeepEnsembleClassifier(BaseWrapper):
 
     Parameters
     ----------
-    estimator : estimator, default=None
+    estimator : estimator or list of estimators, default=None
         A skorch classifier, a sampler, any classifier with `predict_proba`, or a
         `Pipeline` that ends in one. `None` means :class:`MLPNet`. Each member gets its
         own value for every `random_state`, `seed` and `random_seed` in it, and keeps
-        its checkpoints in a subfolder. If the net holds a module instance, each
-        member's copy has its trainable layers reset; to keep pretrained weights,
-        freeze them, or give the net a function that loads them.
+        its checkpoints in a subfolder. A list gives the members themselves, frozen or
+        not, with their own seeds. Their columns are aligned by label.
     n_estimators : int, default=5
-        Number of members, at least 2.
+        Number of members, at least 2. Unused for a list.
+    reset : {"auto", "all", "none"} or list of str, default="auto"
+        What each member redraws, if the net holds a module instance: all the layers
+        that it trains, none, or those whose names match these glob patterns. "auto"
+        is "all", with a warning if the weights look trained. Frozen weights are never
+        redrawn, and members hold them once.
     output : {"auto", "logits", "proba", "log_proba"}, default="auto"
         What the module returns. "auto" decides from the net's criterion.
     n_jobs : int, default=None
@@ -78,13 +86,14 @@ class DeepEnsembleClassifier(BaseWrapper):
     """
 
     _is_sampler = True
-    _learns_from_rows = False
+    _learns_from_rows = _needs_labels = False
 
     def __init__(
         self,
-        estimator: Estimator | None = None,
+        estimator: Estimator | Sequence[Estimator] | None = None,
         *,
         n_estimators: int = 5,
+        reset: str | Sequence[str] = "auto",
         output: str = "auto",
         n_jobs: int | None = None,
         random_state: RandomState = None,
@@ -92,13 +101,27 @@ class DeepEnsembleClassifier(BaseWrapper):
     ) -> None:
         self.estimator = estimator
         self.n_estimators = n_estimators
+        self.reset = reset
         self.output = output
         self.n_jobs = n_jobs
         self.random_state = random_state
         self.verbose = verbose
 
+    def _templates(self) -> list[Estimator]:
+        if not isinstance(self.estimator, list | tuple):
+            return super()._templates()
+        if len(self.estimator) < 2:
+            raise ValueError("A list of members must have at least two.")
+        return list(self.estimator)
+
+    def _reset_patterns(self) -> tuple[str, ...] | None:
+        if isinstance(self.reset, str) and self.reset in ("auto", "all", "none"):
+            return () if self.reset == "none" else None
+        return check_patterns(self.reset, "reset, if not 'auto', 'all' or 'none',")
+
     def _check_params(self, template: Description) -> None:
         check_scalar(self.n_estimators, "n_estimators", Integral, min_val=2)
+        self._reset_patterns()
         check_scalar(self.verbose, "verbose", Integral, min_val=0)
         if template.columns and not template.is_selective:
             raise TypeError(
@@ -108,27 +131,100 @@ class DeepEnsembleClassifier(BaseWrapper):
             )
 
     def _fit(self, training: Training, rng: np.random.RandomState) -> Reader:
-        for net in training.template.nets:
-            from .._torch.weights import warn_of_reset
+        is_list = isinstance(self.estimator, list | tuple)
+        trainings = self._trainings(training) if is_list else [training]
+        for net in (net for each in trainings for net in each.template.nets):
+            from .._torch.weights import check_reset
 
-            warn_of_reset(net)
-        is_lazy = get_active_backend()[0].supports_return_generator
-        fits = Parallel(self.n_jobs, return_as="generator" if is_lazy else "list")(
-            delayed(_fit_member)(training, number, draw_seed(rng))
-            for number in range(self.n_estimators)
+            check_reset(net, self._reset_patterns(), self.reset == "auto")
+        members = self._fit_members(
+            trainings * (1 if is_list else self.n_estimators), rng
         )
-        bar = tqdm(fits, total=self.n_estimators, unit="fit", disable=not self.verbose)
-        members = [parcel.value for parcel in bar]
         self.estimators_ = [member.model for member in members]
 
-        reader = training.inspect(members[0])
-        check_rows_apart(reader, training.X)
-        classes = training.classes(reader)
-        encode(training.y, classes)  # a frozen net must know every label
-        _, samples = self._read_members(reader, take_few(training.X, 100), classes)
+        readers = [
+            t.inspect(member) for t, member in zip(trainings, members, strict=False)
+        ]
+        for reader in readers:
+            check_rows_apart(reader, training.X)
+        classes = _all_classes(
+            [t.classes(r) for t, r in zip(trainings, readers, strict=True)]
+        )
+        if training.y is not None:
+            encode(training.y, classes)  # frozen nets must know every label
+        self._readings = [reader[1:] for reader in readers] if is_list else None
+        _, samples = self._read_members(readers[0], take_few(training.X, 100), classes)
         _check_members_differ(samples, training.template)
         self.n_passes_ = sum(map(len, samples))
-        return reader
+        return readers[0]._replace(labels=classes) if is_list else readers[0]
+
+    def _trainings(self, training: Training) -> list[Training]:
+        """Give each listed member the weights, if it takes them."""
+        trainings = []
+        for template in map(describe, self._templates()):
+            params = {} if template.is_trained else dict(training.params)
+            if training.weights is not None:
+                params |= pass_on(template, sample_weight=training.weights)
+            check_weighted_fit(template, training.y, training.weights, params)
+            trainings.append(replace(training, template=template, params=params))
+        return trainings
+
+    def _fit_members(
+        self, trainings: list[Training], rng: np.random.RandomState
+    ) -> list[Fitted]:
+        has_own_seeds = isinstance(self.estimator, list | tuple)
+        fit = partial(
+            _fit_member, only=self._reset_patterns(), reseeds=not has_own_seeds
+        )
+        # Other processes would only copy members that are all frozen.
+        n_jobs = 1 if all(t.template.is_trained for t in trainings) else self.n_jobs
+        is_lazy = get_active_backend()[0].supports_return_generator
+        fits = Parallel(n_jobs, return_as="generator" if is_lazy else "list")(
+            delayed(fit)(training, number, draw_seed(rng))
+            for number, training in enumerate(trainings)
+        )
+        members: list[Fitted] = []
+        first = None
+        bar = tqdm(fits, total=len(trainings), unit="fit", disable=not self.verbose)
+        for parcel, training in zip(bar, trainings, strict=True):
+            members.append(parcel.value)
+            for net in (
+                [] if training.template.is_trained else _nets(parcel.value.model)
+            ):
+                from .._torch.sharing import share_weights
+
+                share_weights(first := first or net, net)
+        return members
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Save the weights that members have in common once."""
+        state = dict(super().__getstate__())
+        nets = [net for member in state.get("estimators_", ()) for net in _nets(member)]
+        same: dict[int, Any] = {}
+        for net in nets[1:]:
+            from .._torch.sharing import iter_equal_weights
+
+            same |= {id(w): other for w, other in iter_equal_weights(nets[0], net)}
+        if same:
+            for net in describe(self).nets:
+                same |= {id(w): other for w, other in iter_equal_weights(nets[0], net)}
+            both = state.pop("estimator"), state.pop("estimators_")
+            state["_parcel"] = Parcel(both, same)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        if "_parcel" in state:
+            state["estimator"], state["estimators_"] = state.pop("_parcel").value
+        super().__setstate__(state)
+
+    def _member_readers(self, reader: Reader) -> list[Reader]:
+        """Return each member's reader. Clones of one estimator are all read alike."""
+        readings = getattr(self, "_readings", None) or [reader[1:]] * len(
+            self.estimators_
+        )
+        pairs = zip(self.estimators_, readings, strict=True)
+        return [Reader(describe(member), *reading) for member, reading in pairs]
 
     def _predict_blocks(self, reader: Reader, X: Data) -> Iterator[Block]:
         size = 4 * BLOCK_VALUES // (self.n_passes_ * len(self.classes_))
@@ -142,25 +238,43 @@ class DeepEnsembleClassifier(BaseWrapper):
     ) -> tuple[list[Array], list[Array]]:
         """Return each member's log-probabilities, and its samples or its one sample."""
         results = [
-            reader._replace(description=describe(member)).collect(
-                X, classes, lambda block: block.log_proba, samples_by_row
-            )
-            for member in self.estimators_
+            member.collect(X, classes, lambda block: block.log_proba, samples_by_row)
+            for member in self._member_readers(reader)
         ]
         return [r[0] for r in results], [r[1].swapaxes(0, 1) for r in results]
 
 
-def _fit_member(training: Training, number: int, seed: int) -> Parcel:
+def _nets(member: Estimator) -> list[Net]:
+    return [end.final for end in describe(member).ends if end.is_net]
+
+
+def _all_classes(each: list[Array]) -> Array:
+    if any(not is_among(classes, each[0]).any() for classes in each):
+        raise ValueError(
+            f"Some members have no class in common: {', '.join(map(preview, each))}. "
+            "Name each net's outputs with `classes`."
+        )
+    return reduce(np.union1d, each)
+
+
+def _fit_member(
+    training: Training,
+    number: int,
+    seed: int,
+    only: tuple[str, ...] | None,
+    reseeds: bool,
+) -> Parcel:
     member = clone_apart(training.template)
-    member.set_params(**dict.fromkeys(params_named(member, "random_state")))
-    # Unlike a random_state, these may not take None.
-    others = params_named(member, "seed", "random_seed")
-    member.set_params(**dict.fromkeys(others, seed))
+    if reseeds:
+        member.set_params(**dict.fromkeys(params_named(member, "random_state")))
+        # Unlike a random_state, these may not take None.
+        others = params_named(member, "seed", "random_seed")
+        member.set_params(**dict.fromkeys(others, seed))
     for net in describe(member).nets:
         from .._torch.checkpoints import nest_checkpoints
         from .._torch.weights import redraw_weights
 
-        redraw_weights(net, seed + 1)
+        redraw_weights(net, seed + 1, only)
         nest_checkpoints(net, f"member_{number}")
     return Parcel(replace(training, template=describe(member)).fit_clone(seed))
 
@@ -171,7 +285,7 @@ def _check_members_differ(samples: list[Array], template: Description) -> None:
         s.shape == first.shape and np.allclose(s, first, 1e-6, 1e-9) for s in others
     ):
         cause = (
-            "A frozen estimator cannot be trained again."
+            "A frozen estimator cannot be trained again: pass a list of different ones."
             if template.is_trained
             else "Its training must be random. If its code fixes a seed, remove that "
             "or make it a parameter named random_state. If it has no randomness, "

@@ -1,7 +1,7 @@
 """Monte Carlo dropout."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING
 
@@ -12,6 +12,7 @@ from tqdm import tqdm
 from .._arrays.blocks import Block, average_passes, samples_by_row
 from .._arrays.labels import encode
 from .._arrays.rows import count_rows, take_few
+from .._arrays.validation import check_patterns
 from .._base import NESTING_ORDER, BaseWrapper
 from .._model.description import Description
 from .._model.fitting import Training
@@ -41,6 +42,9 @@ class MCDropoutClassifier(BaseWrapper):
         unless it is inside a `FrozenEstimator`. `None` means :class:`MLPNet`.
     n_passes : int, default=20
         Number of passes, from 2 to 10,000.
+    layers : str or list of str, default=None
+        Names or glob patterns, as in the module's `named_modules()`. Only dropout
+        inside those layers is on, and whatever precedes it runs once for all passes.
     output : {"auto", "logits", "proba", "log_proba"}, default="auto"
         What the module returns. "auto" decides from the net's criterion.
     random_state : int, RandomState instance or None, default=None
@@ -85,12 +89,14 @@ class MCDropoutClassifier(BaseWrapper):
         estimator: Estimator | None = None,
         *,
         n_passes: int = 20,
+        layers: str | Sequence[str] | None = None,
         output: str = "auto",
         random_state: RandomState = None,
         verbose: int = 0,
     ) -> None:
         self.estimator = estimator
         self.n_passes = n_passes
+        self.layers = layers
         self.output = output
         self.random_state = random_state
         self.verbose = verbose
@@ -98,6 +104,8 @@ class MCDropoutClassifier(BaseWrapper):
     def _check_params(self, template: Description) -> None:
         check_scalar(self.n_passes, "n_passes", Integral, min_val=2, max_val=MAX_PASSES)
         check_scalar(self.verbose, "verbose", Integral, min_val=0)
+        if self.layers is not None:
+            check_patterns(self.layers, "layers")
         if not template.is_net:
             raise TypeError(
                 "MC dropout needs a skorch classifier, or a Pipeline that ends in one; "
@@ -112,12 +120,37 @@ class MCDropoutClassifier(BaseWrapper):
         if training.y is not None:
             encode(training.y, training.classes(reader))  # a frozen net must know them
         with seeded(0):  # trying training mode may draw
+            self._decisions: Decisions | None = None
+            self._layers: tuple[str, ...] | None = None
+            if self.layers is not None:
+                self._choose_layers(reader, training.X)
             self._check_passes(reader, training.X)
         return reader
 
+    def _choose_layers(self, reader: Reader, X: Data) -> None:
+        """Refuse a pattern that matches no dropout, or none that can run alone."""
+        from .._torch.naming import matching
+
+        patterns = check_patterns(self.layers, "layers")
+        row = reader.description.transform(take_few(X, 1))
+        draws = self._passes(reader, 2).locate_draws(row)
+        for pattern in patterns:
+            if draws and not any(matching(around, pattern) for around in draws):
+                names = list(dict.fromkeys(around[-1] for around in draws))
+                raise ValueError(
+                    f"layers has {pattern!r}, which matches no layer with dropout. "
+                    f"These have some, as do the layers around them: {names}."
+                )
+        self._layers = patterns
+        chosen = [d for d in draws if any(matching(d, p) for p in patterns)]
+        if len(self._passes(reader, 2).locate_draws(row)) < len(chosen):
+            raise ValueError(
+                f"Some dropout in layers={self.layers!r} runs only while the layer "
+                "around it is in training mode. Name that layer instead."
+            )
+
     def _check_passes(self, reader: Reader, X: Data) -> None:
         """Refuse passes that are all the same, and warn of any that are unsound."""
-        self._decisions: Decisions | None = None
         passes, spreads = self._passes(reader, min(self.n_passes_, 8)), []
 
         def predict_proba(rows: Data) -> Array:
@@ -151,8 +184,9 @@ class MCDropoutClassifier(BaseWrapper):
         from .._torch.dropout.passes import Passes
 
         net, output = reader.description.final, str(reader.output)
-        decisions = getattr(self, "_decisions", None)  # version 0.1.0 saved none
-        return Passes(net, output, reader.source, self.seed_, n_passes, decisions)
+        # Version 0.1.0 saved neither.
+        choices = getattr(self, "_decisions", None), getattr(self, "_layers", None)
+        return Passes(net, output, reader.source, self.seed_, n_passes, *choices)
 
     def _predict_blocks(self, reader: Reader, X: Data) -> Iterator[Block]:
         blocks = self._average(reader, X)

@@ -145,8 +145,8 @@ class SelectiveClassifier(BaseWrapper):
 
         Parameters
         ----------
-        X : array-like, sparse matrix, frame or dict
-            Rows in any form that the estimator takes. A frozen net takes a Dataset.
+        X : array-like, sparse matrix, frame, dict, Dataset or DataLoader
+            Rows in any form that the estimator takes.
         y : array-like of shape (n_samples,)
             Labels. Optional if X is a Dataset that holds them.
         groups : array-like of shape (n_samples,), default=None
@@ -162,9 +162,10 @@ class SelectiveClassifier(BaseWrapper):
         return self._check_and_fit(X, y, fit_params, groups)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        added = dict.fromkeys(["max_miss", "costs", "by"])  # since version 0.1.0
-        fitted = {"costs_": None} if "threshold_" in state else {}
-        super().__setstate__(added | fitted | state)
+        # Version 0.1.0 had no costs.
+        super().__setstate__(
+            ({"costs_": None} if "threshold_" in state else {}) | state
+        )
 
     @property
     def _has_promise(self) -> bool:

@@ -114,8 +114,8 @@ class NoveltyAwareClassifier(BaseWrapper):
 
         Parameters
         ----------
-        X : array-like, sparse matrix, frame or dict
-            Rows in any form that the estimator takes. A frozen net takes a Dataset.
+        X : array-like, sparse matrix, frame, dict, Dataset or DataLoader
+            Rows in any form that the estimator takes.
         y : array-like of shape (n_samples,), default=None
             Labels. For a frozen estimator, its predictions can stand in.
         groups : array-like of shape (n_samples,), default=None

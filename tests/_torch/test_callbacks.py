@@ -316,7 +316,7 @@ def test_members_keep_a_body_that_the_net_does_not_train(params):
 
 def test_erasing_trained_weights_gives_a_warning():
     net = toys.net(toys.net().fit(X, y).module_, max_epochs=1)
-    with pytest.warns(UserWarning, match="look pretrained.*freeze it"):
+    with pytest.warns(UserWarning, match="look pretrained.*reset="):
         DeepEnsembleClassifier(net, n_estimators=2).fit(X, y)
 
 

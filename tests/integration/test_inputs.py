@@ -190,8 +190,8 @@ def test_labels_of_a_binary_net(wrap, classes):
 def test_datasets(wrap, dataset):
     model = wrap(toys.net(), random_state=0).fit(X, y)
     assert_allclose(model.predict_proba(dataset), model.predict_proba(X), atol=1e-6)
-    with pytest.raises(TypeError, match="SliceDataset"):
-        model.fit(dataset, y)
+    expected = model.predict_proba(X)
+    assert_allclose(model.fit(dataset).predict_proba(X), expected, atol=1e-5)
 
     trained = FrozenEstimator(toys.net().fit(X, y))
     inner = trained if wrap not in toys.SAMPLERS else wrap(trained, random_state=0)

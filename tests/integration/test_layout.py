@@ -17,7 +17,7 @@ LAYERS = [
     {"_arrays"},
     {"_seeding", "_torch"},
     {"_model"},
-    {"_base", "_predict"},
+    {"_base", "_predict", "_from_torch"},
     FEATURES,
     {"plot", "model_selection", "export"},
     {"__init__"},

@@ -1,18 +1,22 @@
 """The passes of MC dropout, from rows to logits."""
 
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack
+from functools import lru_cache, partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..._arrays.rows import spread_rows
 from ..._typing import Array, Data, Net
 from ..batches import Batches, OwnBatches
+from ..naming import Patterns
 from ..reading import to_logits
 from ..tensors import Batch
 from ..twins import Twin
-from .masks import Uniforms
+from .masks import Masks, Site, Uniforms
+from .operators import FixedDropout
 from .plan import Plan, make_plan
 from .runner import Runner
 from .switches import board_of
@@ -42,8 +46,9 @@ class Passes:
         seed: int,
         n_passes: int,
         decisions: Decisions | None,
+        only: Patterns | None,
     ) -> None:
-        self._net, self._source = net, source
+        self._net, self._source, self._only = net, source, only
         self._seed, self._n_passes = seed, n_passes
         self._output = output if source == "module" else source.removeprefix("predict_")
         self.decisions = decisions or ((), None)
@@ -89,6 +94,34 @@ class Passes:
             pass
         return self._current_plan(self._batches(X))
 
+    def locate_draws(self, X: Data) -> list[tuple[str, ...]]:
+        """Run one row, and name the layers around each draw, the innermost last."""
+        batches, plan = self._batches(X), self.plan_for(X)
+        masks, found = Masks(Uniforms(0, 2)), []
+        stack: list[str] = []
+
+        def draw(site: Site) -> Tensor:
+            found.append(tuple(stack))
+            return masks.draw(site, 0)
+
+        def leave(*args: object) -> None:
+            stack.pop()
+
+        with plan.twins.borrow(self._net) as twin, ExitStack() as hooks:
+            board_of(twin).reset(plan.is_on)
+            for name, layer in twin.modules["module_"].named_modules():
+                if not isinstance(layer, torch.jit.ScriptModule):
+                    enter = partial(lambda name, *args: stack.append(name), name)
+                    hooks.enter_context(layer.register_forward_pre_hook(enter))
+                    hooks.enter_context(layer.register_forward_hook(leave))
+            with torch.inference_mode(), twin.guard(), FixedDropout(draw):
+                batches.forward(twin, batches.take(np.arange(1)), 1)
+        return found
+
+    @property
+    def _key(self) -> Hashable:
+        return self._source, self._only, self.decisions
+
     def _batches(self, X: Data) -> Batches | OwnBatches:
         net, source = self._net, self._source
         return Batches(net, X) if source == "module" else OwnBatches(net, X, source)
@@ -100,7 +133,7 @@ class Passes:
         return make(self._seed, self._n_passes).for_one_call()
 
     def _current_plan(self, batches: Batches | OwnBatches) -> Plan:
-        kept = batches.kept.get((self._source, self.decisions))
+        kept = batches.kept.get(self._key)
         return self._adopt(batches, kept or self._plan(batches))
 
     def _plan(self, batches: Batches | OwnBatches, rows: Array | None = None) -> Plan:
@@ -113,12 +146,14 @@ class Passes:
             return output.clamp(min=1e-12).log() if self._output == "proba" else output
 
         twins = batches.kept.twins
-        return make_plan(self._net, twins, forward, dict(verdicts), flags_only)
+        return make_plan(
+            self._net, twins, forward, dict(verdicts), flags_only, self._only
+        )
 
     def _adopt(self, batches: Batches | OwnBatches, plan: Plan) -> Plan:
         """Keep a plan for later calls, under the old decisions and the new."""
-        batches.kept[self._source, self.decisions] = plan
+        batches.kept[self._key] = plan
         self.decisions = tuple(sorted(plan.verdicts.items())), plan.flags_only
-        batches.kept[self._source, self.decisions] = plan
+        batches.kept[self._key] = plan
         self.caveats.update(plan.caveats)
         return plan

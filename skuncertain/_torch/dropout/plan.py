@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._typing import Net
+from ..naming import Patterns
 from ..tensors import agree
 from ..twins import Twin, Twins
 from .audit import Audit, Fill
@@ -33,6 +34,7 @@ class Plan(NamedTuple):
     # A fitted model keeps these and `flags_only`, as other rows might mislead.
     verdicts: dict[str, bool]
     flags_only: bool
+    only: Patterns | None
     tried: Switches
     caveats: tuple[str, ...]  # what the user should know about the passes
     probes: dict[Hashable, Any]  # what single rows have shown, by their shapes
@@ -47,6 +49,7 @@ def make_plan(
     forward: Callable[[Twin], Tensor],
     verdicts: dict[str, bool],
     flags_only: bool | None,
+    only: Patterns | None,
 ) -> Plan:
     """Plan the passes of a net, keeping what has been decided before.
 
@@ -54,11 +57,12 @@ def make_plan(
     """
     with evaluating.borrow(net) as twin:
         layers = twin.layers()
-    search = _Search(net, evaluating, forward, verdicts, bool(flags_only))
+    start = partial(_Search, net, evaluating, forward, verdicts, only)
+    search = start(bool(flags_only))
     # A `train` method of the module's own may change more than the flags.
     has_own_train = any(type(layer).train is not nn.Module.train for layer in layers)
     if flags_only is None and has_own_train and not search.is_clean:
-        other = _Search(net, evaluating, forward, verdicts, flags_only=True)
+        other = start(flags_only=True)
         if other.rank > search.rank:
             if other.n_dropouts < search.n_dropouts:
                 other.caveats.append(_OWN_TRAIN)
@@ -69,7 +73,13 @@ def make_plan(
     found = {s.key: s not in search.off for s in search.with_dropout}
     tried = frozenset(search.tried)
     return Plan(
-        search.twins, found | verdicts, search.flags_only, tried, tuple(caveats), {}
+        search.twins,
+        found | verdicts,
+        search.flags_only,
+        only,
+        tried,
+        tuple(caveats),
+        {},
     )
 
 
@@ -96,11 +106,12 @@ class _Search:
         evaluating: Twins,
         forward: Callable[[Twin], Tensor],
         verdicts: dict[str, bool],
+        only: Patterns | None,
         flags_only: bool,
     ) -> None:
         self._net, self._evaluating, self._forward = net, evaluating, forward
         self._verdicts, self.flags_only = verdicts, flags_only
-        self.twins = Twins(partial(install_switches, flags_only=flags_only))
+        self.twins = Twins(partial(install_switches, flags_only=flags_only, only=only))
         self.tried: set[Switch] = set()
         self.caveats: list[str] = []
         self._hand_made: set[Switch] = set()

@@ -16,9 +16,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..naming import Patterns, layers_within
 from ..twins import Twin
 
 _BOARD = "_skuncertain_board"
+_LOOKUPS = ("__getattr__", "module_getattr_wrapper")  # a trace adds the second
 
 
 @dataclass(frozen=True)
@@ -61,14 +63,24 @@ def board_of(twin: Twin) -> Board:
     return vars(next(iter(twin.modules.values())))[_BOARD]
 
 
-def install_switches(twin: Twin, flags_only: bool) -> None:
+def install_switches(twin: Twin, flags_only: bool, only: Patterns | None) -> None:
     """Put a twin in training mode, and let its board answer for each layer.
 
-    `flags_only` undoes whatever else the modules' own `train` methods did.
+    `flags_only` undoes whatever else the modules' own `train` methods did. `only`
+    leaves all but some layers, and what they hold, in evaluation mode.
     """
     twin.train(True)
     layers = twin.layers()
     flags = [layer.training for layer in layers]
+    if only is not None:
+        chosen = layers_within(twin.modules["module_"], only)
+        flags = [
+            flag and layer in chosen for layer, flag in zip(layers, flags, strict=True)
+        ]
+        for layer in chosen:
+            if isinstance(layer, nn.Dropout | nn.MultiheadAttention):
+                # A hook keeps a transformer layer around it off its fused path.
+                layer.register_forward_pre_hook(lambda layer, args: None)
     if flags_only:
         twin.train(False)
     board = Board().reset(lambda switch: False)
@@ -82,7 +94,7 @@ def install_switches(twin: Twin, flags_only: bool) -> None:
         if layer.training and vars(layer).pop("training", False):
             vars(layer)["_buffers"] = _Answering(layer._buffers, board)
         if isinstance(layer, nn.TransformerEncoder):
-            _pad_like_evaluation(layer)
+            pad_like_evaluation(layer)
 
 
 class _Answering(dict):
@@ -106,14 +118,14 @@ class _Answering(dict):
         if name != "training":
             raise KeyError(name)
         caller: Any = sys._getframe(1)
-        while caller.f_code.co_name == "__getattr__":
+        while caller.f_code.co_name in _LOOKUPS:
             caller = caller.f_back
         switch, asked = _switch_at(caller.f_code, caller.f_lineno), self._board.asked
         asked[switch] = asked.pop(switch, None)
         return self._board.is_on(switch)
 
 
-def _pad_like_evaluation(encoder: nn.TransformerEncoder) -> None:
+def pad_like_evaluation(encoder: nn.TransformerEncoder) -> None:
     """Give padded positions the zeros that they get in evaluation mode.
 
     There, the encoder packs its rows into a nested tensor, which no mask fits.

@@ -1,6 +1,5 @@
 """A net's forward pass as a graph, and the inputs that it takes."""
 
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from types import FunctionType
@@ -15,15 +14,13 @@ from torch import Tensor, fx, nn
 from ..._arrays.containers import to_host
 from ..._arrays.rows import count_rows, spread_rows, take_few, take_rows
 from ..._typing import Data, Net
-from ..batches import Batches
+from ..batches import Batches, scores_in
 from ..contents import reachable
 from ..dropout.plan import Plan
 from ..dropout.switches import (
-    Switch,
-    _pad_like_evaluation,
-    _switch_at,
     board_of,
     install_switches,
+    pad_like_evaluation,
 )
 from ..features import LastCall, Tap, as_features
 from ..tensors import Batch, as_tensor, list_tensors, map_tensors
@@ -152,7 +149,7 @@ class Network:
         twin.train(False)
         for layer in twin.layers():
             if isinstance(layer, nn.TransformerEncoder):
-                _pad_like_evaluation(layer)
+                pad_like_evaluation(layer)
         with self._tracing(twin):
             function = self._forward(twin, tap)
             graph = _apart(trace(function, self.examples, twin.modules.values()))
@@ -161,8 +158,8 @@ class Network:
     def trace_pass(self, plan: Plan) -> fx.GraphModule:
         """Trace one pass of MC dropout, with its random operators as they are."""
         twin = Twin(self.net)
-        install_switches(twin, plan.flags_only)
-        board_of(twin).reset(lambda switch: plan.is_on(_asked_in_trace(switch)))
+        install_switches(twin, plan.flags_only, plan.only)
+        board_of(twin).reset(plan.is_on)
         with self._tracing(twin):
             function = self._forward(twin, None)
             program = export(function, self.examples, twin.modules.values())
@@ -189,8 +186,7 @@ class Network:
 
         def output_of(inputs: tuple[Tensor, ...]) -> Tensor:
             output = net.evaluation_step(self._batch(inputs), training=False)
-            scores = output[0] if isinstance(output, tuple) else output
-            return scores.reshape(inputs[0].shape[0], -1)
+            return scores_in(output).reshape(inputs[0].shape[0], -1)
 
         def forward(*inputs: Tensor) -> list[Tensor]:
             if tap is None:
@@ -205,18 +201,6 @@ class Network:
             return [features.to(output.dtype)]
 
         return forward
-
-
-def _asked_in_trace(switch: Switch) -> Switch:
-    """Look past the function that a trace puts around `Module.__getattr__`."""
-    if "module_getattr_wrapper" not in switch.key:
-        return switch
-    frame: Any = sys._getframe()
-    while frame.f_code.co_name != "module_getattr_wrapper":
-        frame = frame.f_back
-    while frame.f_code.co_name in ("module_getattr_wrapper", "__getattr__"):
-        frame = frame.f_back
-    return _switch_at(frame.f_code, frame.f_lineno)
 
 
 def _apart(graph: fx.GraphModule) -> fx.GraphModule:

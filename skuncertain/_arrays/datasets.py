@@ -1,0 +1,77 @@
+"""Datasets and loaders as torch users hold them, as the pairs that skorch expects."""
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from .._typing import Data
+
+LABEL_KEYS = ("labels", "label", "target", "y")
+Collate = Callable[[list[Any]], Any]
+
+
+class _Items:
+    """Some items, and the function that batches them, if they came with one."""
+
+    def __init__(self, items: Data, collate: Collate | None) -> None:
+        self.items, self.collate = items, collate
+
+    def __getitem__(self, index: int) -> Any:
+        return self.items[int(index)]
+
+
+def _torch_data() -> Any:
+    """Return torch's module, which is loaded wherever one of its datasets exists."""
+    return sys.modules["torch.utils.data"]
+
+
+def subset(X: Data, positions: Data) -> Data:
+    return _torch_data().Subset(X, positions)
+
+
+def collate_of(X: Data) -> Collate | None:
+    while isinstance(X, _torch_data().Subset):
+        X = X.dataset
+    return X.collate if isinstance(X, _Items) else None
+
+
+def load_once(X: Data) -> Data:
+    """Fetch a few items, so that random augmentation stays as it fell."""
+    items = [X[row] for row in range(len(X))]
+    return subset(_Items(items, collate_of(X)), range(len(items)))
+
+
+def rows_of_loader(loader: Data) -> Data:
+    """Return the rows that a loader draws from, as a Dataset in their own order."""
+    data, dataset = _torch_data(), loader.dataset
+    if isinstance(dataset, data.IterableDataset):
+        return dataset
+    positions: Data = range(len(dataset))
+    if isinstance(loader.sampler, data.SubsetRandomSampler):
+        positions = sorted(map(int, loader.sampler.indices))
+    elif not _draws_all_rows(loader):
+        raise ValueError(
+            "The DataLoader's sampler does not draw each row of its dataset once, so "
+            "it is not clear which rows are meant. Pass a loader with a batch_size and "
+            "no sampler, over a Subset if you want some of the rows."
+        )
+    is_stock = loader.collate_fn is data.default_collate
+    return subset(_Items(dataset, None if is_stock else loader.collate_fn), positions)
+
+
+def _draws_all_rows(loader: Data) -> bool:
+    data, n_rows, batches = _torch_data(), len(loader.dataset), loader.batch_sampler
+    if type(batches) is not data.BatchSampler:
+        return batches is not None and sum(map(len, batches)) == n_rows
+    is_weighted = isinstance(batches.sampler, data.WeightedRandomSampler)
+    return is_weighted or len(batches.sampler) == n_rows
+
+
+def as_pair(batch: Data) -> tuple:
+    """Return an item or a batch as (inputs, labels), with `None` for no labels."""
+    if isinstance(batch, Mapping):
+        key = next((key for key in LABEL_KEYS if key in batch), None)
+        return {k: v for k, v in batch.items() if k != key}, key and batch[key]
+    if not isinstance(batch, tuple | list):
+        return batch, None
+    return (batch[0], None) if len(batch) == 1 else tuple(batch)

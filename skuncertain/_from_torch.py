@@ -1,0 +1,74 @@
+"""From a module that was trained elsewhere to an estimator that every wrapper takes."""
+
+from collections.abc import Callable
+from numbers import Integral
+from typing import Any
+
+from sklearn.frozen import FrozenEstimator
+from sklearn.utils import check_scalar
+
+from ._arrays.labels import check_label_list
+from ._arrays.logits import OUTPUTS
+from ._arrays.validation import check_option
+from ._typing import Data
+
+
+def from_torch(
+    module: object,
+    *,
+    classes: Data = None,
+    output: str = "logits",
+    preprocess: Callable[[Data], Any] | None = None,
+    device: object = None,
+    batch_size: int = 32,
+) -> FrozenEstimator:
+    """Make a trained torch module a frozen skorch classifier.
+
+    Parameters
+    ----------
+    module : torch.nn.Module
+        It may return a tensor, a tuple that starts with one, or an object or a dict
+        with `logits`. It is shared, not copied, and is never changed.
+    classes : array-like of shape (n_classes,), default=None
+        The label of each output. By default these are a Hugging Face model's
+        `id2label`, if that names them, and otherwise the outputs' numbers.
+    output : {"logits", "proba", "log_proba"}, default="logits"
+        What the module returns.
+    preprocess : callable, default=None
+        Turns a batch of raw rows, such as a list of strings, into the module's tensor
+        or its dict of arguments.
+    device : str or torch.device, default=None
+        Where to run; by default, where the module is. Another device gets a copy.
+    batch_size : int, default=32
+        Number of rows to preprocess and run at a time.
+
+    Returns
+    -------
+    net : FrozenEstimator
+
+    Examples
+    --------
+    >>> from torch import nn
+    >>> from skuncertain import MCDropoutClassifier, from_torch
+    >>> module = nn.Sequential(nn.Linear(1, 8), nn.Dropout(), nn.Linear(8, 2))
+    >>> net = from_torch(module, classes=["no", "yes"])
+    >>> MCDropoutClassifier(net).fit([[0.5], [2.0]]).classes_.tolist()
+    ['no', 'yes']
+    """
+    from ._torch.adapters import adapt
+
+    check_option(output, "output", OUTPUTS)
+    check_scalar(batch_size, "batch_size", Integral, min_val=1)
+    if not (preprocess is None or callable(preprocess)):
+        raise TypeError(f"preprocess must be a function; got {preprocess!r}.")
+    classes = _named_outputs(module) if classes is None else classes
+    labels = None if classes is None else check_label_list(classes, "classes")
+    options = {"output": output, "batch_size": batch_size}
+    return FrozenEstimator(adapt(module, labels, preprocess, device, **options))
+
+
+def _named_outputs(module: object) -> list[str] | None:
+    names = getattr(getattr(module, "config", None), "id2label", None) or {}
+    labels = [names[key] for key in sorted(names, key=int)]
+    is_default = labels == [f"LABEL_{number}" for number in range(len(labels))]
+    return None if is_default or len(labels) < 2 else labels

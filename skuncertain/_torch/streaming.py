@@ -1,0 +1,62 @@
+"""Training on a Dataset a batch at a time, with labels of our own."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils import data
+
+from .._arrays.datasets import Collate, as_pair, collate_of
+from .._typing import Array, Data, Net
+from .inputs import cast_batch
+from .tensors import Batch
+
+_OPTIONS = ("iterator_train__collate_fn", "iterator_valid__collate_fn")
+
+
+@contextmanager
+def streamed(
+    net: Net, X: Data, y: Array, dtypes_of: Callable[[Batch], list[torch.dtype]]
+) -> Iterator[data.Dataset]:
+    """Yield the dataset to train on, while the net's loaders can batch it."""
+    before = {name: vars(net)[name] for name in _OPTIONS if name in vars(net)}
+    for name in _OPTIONS:
+        collate = collate_of(X) or before.get(name, data.default_collate)
+        few = collate([X[row] for row in range(min(2, len(X)))])
+        vars(net)[name] = _Collator(collate, dtypes_of(as_pair(few)[0]))
+    try:
+        yield _Labelled(X, y)
+    finally:
+        for name in _OPTIONS:
+            del vars(net)[name]
+        vars(net).update(before)
+
+
+class _Item(NamedTuple):
+    row: Any  # as the user's dataset gave it, for the user's collate function
+    label: Any
+
+
+class _Labelled(data.Dataset):
+    def __init__(self, rows: Data, y: Array) -> None:
+        self._rows, self._y = rows, y
+
+    def __len__(self) -> int:
+        return len(self._y)
+
+    def __getitem__(self, index: int) -> _Item:
+        return _Item(self._rows[index], self._y[index])
+
+
+class _Collator(NamedTuple):
+    collate: Collate
+    dtypes: list[torch.dtype]
+
+    def __call__(self, items: list[Any]) -> Batch:
+        if not isinstance(items[0], _Item):  # they are of a predefined validation set
+            return as_pair(self.collate(items))
+        inputs = as_pair(self.collate([item.row for item in items]))[0]
+        labels = torch.from_numpy(np.array([item.label for item in items]))
+        return cast_batch(inputs, self.dtypes), labels

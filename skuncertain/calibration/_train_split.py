@@ -1,0 +1,75 @@
+"""Calibrating on a net's own validation rows, so that no more are held out."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from .._arrays.labels import as_labels
+from .._arrays.rows import dataset_targets, take_rows
+from .._model.description import describe
+from .._model.fitting import Training
+from .._model.reading import Reader
+from .._model.trainee import clone_apart
+from .._typing import Array, Data
+
+_REMEDY = "Use a float or an int as cv."
+
+
+def fit_with_validation(
+    training: Training, seed: int
+) -> tuple[Reader, Reader, Data, Array, Array | None]:
+    """Train on all rows, and return the reader and the net's validation set.
+
+    That is a reader for the set, its X, its y, and its positions in the training data.
+    """
+    if not all(end.is_net for end in training.template.ends):
+        raise TypeError(f"cv='train_split' needs a skorch net. {_REMEDY}")
+    if training.groups is not None:
+        raise ValueError(f"A net's train_split does not keep groups whole. {_REMEDY}")
+    from .._torch.validation_rows import pop_validation, unwatch, watch_validation
+
+    watched = describe(clone_apart(training.template))
+    for net in watched.nets:
+        watch_validation(net)
+    reader = replace(training, template=watched).fit(seed)
+    model = reader.description
+    (n_rows, valid), *others = [pop_validation(end.final) for end in model.ends]
+    for net in model.nets:
+        unwatch(net)
+
+    if valid is None:
+        raise ValueError(
+            "cv='train_split' needs validation rows, and the net held out none. Give "
+            f"it a train_split; MLPNet has one from 200 rows on. {_REMEDY}"
+        )
+    if not isinstance(valid, np.ndarray):
+        return reader, *_read_outside(reader, valid), None
+    is_shared = all(np.array_equal(valid, rows) for _, rows in others)
+    if n_rows != len(training.y) or not is_shared:
+        raise ValueError(
+            "cv='train_split' needs rows of X that no net trained on, but members "
+            f"split differently, or a step before the net changes the rows. {_REMEDY}"
+        )
+    return reader, reader, take_rows(training.X, valid), training.y[valid], valid
+
+
+def _read_outside(reader: Reader, valid: Data) -> tuple[Reader, Data, Array]:
+    """Read a predefined split, whose rows are past the transformers already."""
+    model = reader.description
+    if any(part.transformers for part in model.nested[1:]):
+        raise ValueError(
+            "A predefined validation set cannot be read through a pipeline inside a "
+            "sampler. Put the pipeline's steps before the sampler."
+        )
+    columns = as_labels(dataset_targets(valid)).astype(int)
+    return (
+        reader._replace(description=describe(model.final)),
+        valid,
+        _labels(reader)[columns],
+    )
+
+
+def _labels(reader: Reader) -> Array:
+    """Return the labels that the net's numbered targets stand for."""
+    wrappers = [part.final for part in reader.description.nested[:-1]]
+    return np.asarray(wrappers[-1]._column_labels if wrappers else reader.labels)
