@@ -5,8 +5,10 @@ import resource
 import sys
 import warnings
 from functools import partial
+from tempfile import TemporaryDirectory
 
 import numpy as np
+import onnxruntime
 import torch
 from common import race, show, use_one_thread
 from nets import N_PASSES, as_net, cases, loop, mlp, rows, sampler, with_dropout_on
@@ -21,6 +23,8 @@ from skuncertain import (
     MLPNet,
     SelectiveClassifier,
     TemperatureCalibratedClassifier,
+    export,
+    predict_frame,
 )
 
 
@@ -64,6 +68,28 @@ def one_row():
     show("One row, in calls of skorch's predict_proba", table, digits=2)
 
 
+def exported():
+    X, y = load_digits(return_X_y=True)
+    X, inner = np.float32(X), MCDropoutClassifier(MLPNet(max_epochs=5))
+    model = SelectiveClassifier(TemperatureCalibratedClassifier(inner)).fit(X, y)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    with TemporaryDirectory() as folder:
+        export.to_onnx(model, X[:9], f"{folder}/model.onnx")
+        session = onnxruntime.InferenceSession(f"{folder}/model.onnx", options)
+    module, table = torch.inference_mode()(export.to_module(model, X[:9]).forward), {}
+    for n_rows in (1, 100):
+        part = X[:n_rows]
+        runs = {
+            "predict_frame": partial(predict_frame, model, part),
+            "accept": partial(model.accept, part),
+            "module": partial(module, torch.tensor(part)),
+            "ONNX Runtime": partial(session.run, None, {"X": part}),
+        }
+        table[n_rows] = {name: 1000 * t for name, t in race(runs, 200).items()}
+    show("Milliseconds by rows, for 20 passes, a temperature and review", table, 2)
+
+
 def against_peers(module, model, X, rounds):
     """Return our time over that of the best loop or tiled batch."""
     runs = {"ours": partial(model.predict_uncertainty, X)}
@@ -82,7 +108,7 @@ def few_rows(n_threads):
         model, module = sampler(net, X), with_dropout_on(net.module_)
         table[name] = {
             n_rows: against_peers(module, model, X[:n_rows], rounds)
-            for n_rows, rounds in ((1, 30), (10, 8), (100, 2))
+            for n_rows, rounds in ((1, 30), (10, 8), (100, 2), (1000, 1))
         }
     show(f"Our time over the best peer's, by rows, on {n_threads} threads", table, 2)
 
@@ -180,6 +206,7 @@ def last_layers():
 PARTS = {
     "memory": memory,
     "one_row": one_row,
+    "exported": exported,
     "many_classes": many_classes,
     "transformers": transformers,
     "last_layers": last_layers,

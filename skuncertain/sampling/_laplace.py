@@ -1,5 +1,6 @@
 """A Laplace approximation of a net's last layer."""
 
+import warnings
 from collections.abc import Iterator
 from numbers import Integral, Real
 
@@ -126,9 +127,27 @@ class LaplaceClassifier(BaseWrapper):
             mean, self._has_bias = read_weights(net, few, self._tap)
             batches = self._iter_linear(reader, X, mean)
             self._posterior = Posterior.fit(mean, batches, weights, prior)
+            self._check_width(*next(self._iter_linear(reader, take_few(X, 16), mean)))
         self.layer_ = self._tap[0]
         self.prior_precision_ = self._posterior.prior_precision
         return reader
+
+    def _check_width(self, features: Array, logits: Array) -> None:
+        """Warn if the draws drown the net, as they do after too few rows."""
+        normals = self._posterior.draw_normals(self.seed_, min(self.n_passes_, 10))
+        passes = logits + self._posterior.deviations(features, normals)
+        own, drawn = (
+            average_passes(two_columns(z)).proba for z in (logits[None], passes)
+        )
+        top = np.arange(len(own)), own.argmax(axis=1)
+        if drawn[top].mean() < own[top].mean() / 3:
+            warnings.warn(
+                f"The passes give the net's own prediction a mean probability of "
+                f"{drawn[top].mean():.2g}, against its {own[top].mean():.2g}. Fit on "
+                "more of the rows that it was trained on, or raise prior_precision "
+                f"above {self._posterior.prior_precision:.3g}.",
+                stacklevel=5,
+            )
 
     def _fit_net(self, training: Training, seed: int) -> Reader:
         reader = training.inspect(training.fit_clone(seed))

@@ -70,7 +70,10 @@ def test_resnet_from_a_loader():
         DataLoader(TensorDataset(images[rows], labels[rows]), 8, shuffle=True)
         for rows in (slice(24), slice(24, 64))
     )
-    sampler = FrozenEstimator(LaplaceClassifier(net, n_passes=10).fit(train))
+    laplace = LaplaceClassifier(net, n_passes=10, random_state=0)
+    with pytest.warns(UserWarning, match="raise prior_precision"):  # 24 rows are few
+        laplace.fit(train)
+    sampler = FrozenEstimator(laplace.set_params(prior_precision=1e5).fit(train))
     model = NoveltyAwareClassifier(TemperatureCalibratedClassifier(sampler), **SCREEN)
     new = torch.cat([images[64:], torch.randn(4, 3, 64, 64) * 3])
     frame = predict_frame(model.fit(valid), DataLoader(new, 5, shuffle=True))

@@ -150,6 +150,7 @@ def test_nesting(model):
     assert not frame["accepted"].iloc[-1]
 
 
+@pytest.mark.filterwarnings("ignore:The passes give the net")
 def test_memory_grows_with_neither_the_rows_nor_the_draws():
     rows = np.random.default_rng(0).normal(size=(40_000, 400)).astype(np.float32)
     layer = nn.Linear(400, 200)
@@ -221,3 +222,11 @@ def test_other_refusals():
         laplace(nn.Linear(4, 3, bias=False), 0 * X)
     with pytest.raises(ValueError, match="LaplaceClassifier"):
         MCDropoutClassifier(toys.frozen(dense())).fit(X)
+
+
+def test_draws_that_drown_the_net_give_a_warning():
+    layer = nn.Linear(50, 20, bias=False)
+    layer.weight.data = 30 * torch.eye(20, 50)
+    model = LaplaceClassifier(toys.frozen(layer), prior_precision=1e-6, random_state=0)
+    with pytest.warns(UserWarning, match="raise prior_precision"):
+        model.fit(np.eye(20, 50))

@@ -202,7 +202,10 @@ def test_a_small_subgroup_accepts_nothing_and_the_advice_is_enough(options):
     def fit(n_rows):
         sure = np.tile([[0, 9, 7], [9, 0, 7]], (n_rows, 1))[:n_rows].astype(float)
         sure[:, :2] *= np.random.default_rng(0).uniform(0.5, 1, (n_rows, 1))
-        rows, labels = np.vstack([ROWS, sure]), np.append(LABELS, sure[:, :2].argmax(axis=1))
+        rows, labels = (
+            np.vstack([ROWS, sure]),
+            np.append(LABELS, sure[:, :2].argmax(axis=1)),
+        )
         rows[: len(ROWS), 2] = 0
         return review(X, by=2, random_state=0, **options).fit(rows, labels).accept(sure)
 
