@@ -1,5 +1,6 @@
 """From a module that was trained elsewhere to an estimator that every wrapper takes."""
 
+import warnings
 from collections.abc import Callable
 from numbers import Integral
 from typing import Any
@@ -71,4 +72,11 @@ def _named_outputs(module: object) -> list[str] | None:
     names = getattr(getattr(module, "config", None), "id2label", None) or {}
     labels = [names[key] for key in sorted(names, key=int)]
     is_default = labels == [f"LABEL_{number}" for number in range(len(labels))]
+    if len(set(labels)) < len(labels):
+        warnings.warn(
+            "The model's id2label gives two outputs one name, so its classes are the "
+            "outputs' numbers. Pass `classes` to choose others.",
+            stacklevel=3,
+        )
+        is_default = True
     return None if is_default or len(labels) < 2 else labels

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from .._typing import Data
+from .containers import is_instance
 
 LABEL_KEYS = ("labels", "label", "target", "y")
 Collate = Callable[[list[Any]], Any]
@@ -13,8 +14,8 @@ Collate = Callable[[list[Any]], Any]
 class _Items:
     """Some items, and the function that batches them, if they came with one."""
 
-    def __init__(self, items: Data, collate: Collate | None) -> None:
-        self.items, self.collate = items, collate
+    def __init__(self, items: Data, collate: Collate | None, is_weighted: bool) -> None:
+        self.items, self.collate, self.is_weighted = items, collate, is_weighted
 
     def __getitem__(self, index: int) -> Any:
         return self.items[int(index)]
@@ -29,16 +30,24 @@ def subset(X: Data, positions: Data) -> Data:
     return _torch_data().Subset(X, positions)
 
 
-def collate_of(X: Data) -> Collate | None:
-    while isinstance(X, _torch_data().Subset):
+def _source(X: Data) -> _Items:
+    while is_instance(X, "torch.utils.data", "Subset"):
         X = X.dataset
-    return X.collate if isinstance(X, _Items) else None
+    return X if isinstance(X, _Items) else _Items(X, None, False)
+
+
+def collate_of(X: Data) -> Collate | None:
+    return _source(X).collate
+
+
+def had_weighted_sampler(X: Data) -> bool:
+    return _source(X).is_weighted
 
 
 def load_once(X: Data) -> Data:
     """Fetch a few items, so that random augmentation stays as it fell."""
     items = [X[row] for row in range(len(X))]
-    return subset(_Items(items, collate_of(X)), range(len(items)))
+    return subset(_Items(items, collate_of(X), False), range(len(items)))
 
 
 def rows_of_loader(loader: Data) -> Data:
@@ -55,8 +64,9 @@ def rows_of_loader(loader: Data) -> Data:
             "it is not clear which rows are meant. Pass a loader with a batch_size and "
             "no sampler, over a Subset if you want some of the rows."
         )
-    is_stock = loader.collate_fn is data.default_collate
-    return subset(_Items(dataset, None if is_stock else loader.collate_fn), positions)
+    collate = None if loader.collate_fn is data.default_collate else loader.collate_fn
+    is_weighted = isinstance(loader.sampler, data.WeightedRandomSampler)
+    return subset(_Items(dataset, collate, is_weighted), positions)
 
 
 def _draws_all_rows(loader: Data) -> bool:

@@ -9,7 +9,7 @@ from sklearn.utils import _safe_indexing, indexable  # both are documented API
 
 from .._typing import Array, Data
 from .containers import is_dataset, is_instance, is_tensor, to_host, unmask
-from .datasets import LABEL_KEYS, as_pair, load_once, rows_of_loader, subset
+from .datasets import LABEL_KEYS, as_pair, collate_of, load_once, rows_of_loader, subset
 
 
 def check_rows(X: Data) -> Data:
@@ -101,10 +101,12 @@ def take_few(X: Data, at_most: int) -> Data:
 
 
 def dataset_targets(dataset: Data) -> Array:
-    """Return the labels that a Dataset yields beside its rows."""
-    labels = []
+    """Return the labels that a Dataset yields, as its loader would give them."""
+    labels, collate = [], collate_of(dataset)
     for row in range(len(dataset)):
-        if (label := as_pair(dataset[row])[1]) is None:
+        item = dataset[row]
+        collated = None if collate is None else as_pair(collate([item]))[1]
+        if (label := as_pair(item)[1] if collated is None else collated[0]) is None:
             raise ValueError(
                 "The Dataset's rows have no labels. Pass y, in the dataset's order, or "
                 f"yield (inputs, label), or a dict with one of the keys {LABEL_KEYS}."

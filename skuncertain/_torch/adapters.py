@@ -40,9 +40,22 @@ class TrainedNet(NeuralNetClassifier):
             "skorch's NeuralNetClassifier."
         )
 
+    @property
+    def classes_(self) -> Array:
+        """The labels, sorted as scikit-learn's scorers assume."""
+        if self.classes is None:
+            raise AttributeError("To have classes_, pass `classes` to from_torch.")
+        return np.sort(self.classes)
+
     def predict_proba(self, X: Data) -> Array:
-        logits = iter_logits(self, check_rows(X), self.output)
-        return np.exp(normalise(np.concatenate(list(logits))))
+        logits = np.concatenate(list(iter_logits(self, check_rows(X), self.output)))
+        if self.classes is not None and len(self.classes) != logits.shape[1]:
+            raise ValueError(
+                f"The module has {logits.shape[1]} outputs, but there are "
+                f"{len(self.classes)} classes."
+            )
+        proba = np.exp(normalise(logits))
+        return proba if self.classes is None else proba[:, np.argsort(self.classes)]
 
     def predict(self, X: Data) -> Array:
         columns = self.predict_proba(X).argmax(axis=1)

@@ -12,6 +12,7 @@ from .._arrays.containers import is_dataset
 from .._arrays.datasets import as_pair, collate_of
 from .._arrays.rows import count_rows, iter_runs, take_rows
 from .._typing import Array, Data, Net
+from .collation import keeps_order
 from .inputs import (
     as_arrays,
     cast_batch,
@@ -209,9 +210,16 @@ class Batches:
         ):
             return [rows]
         dataset = self.net.get_dataset(take_rows(self._X, rows))
+        items = [dataset[position] for position in range(len(rows))]
+        collate = collate_of(self._X) or getattr(
+            self.net, "iterator_valid__collate_fn", None
+        )
+        if collate and not keeps_order(collate, items):
+            self.kept["padding matters"] = True
+            return list(rows[:, None])
         groups: dict[Any, list[int]] = {}
-        for position, row in enumerate(rows):
-            shapes = _shapes(as_pair(dataset[position])[0])
+        for item, row in zip(items, rows, strict=True):
+            shapes = _shapes(as_pair(item)[0])
             shapes = shapes or _shapes(self.take(np.array([row]))[0])
             groups.setdefault(shapes, []).append(row)
         by_size = sorted(groups, key=lambda shapes: sum(map(np.prod, shapes)))

@@ -1,5 +1,6 @@
 """Training on a Dataset a batch at a time, with labels of our own."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -8,8 +9,9 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from .._arrays.datasets import Collate, as_pair, collate_of
+from .._arrays.datasets import Collate, as_pair, collate_of, had_weighted_sampler
 from .._typing import Array, Data, Net
+from .collation import keeps_order
 from .inputs import cast_batch
 from .tensors import Batch
 
@@ -21,6 +23,12 @@ def streamed(
     net: Net, X: Data, y: Array, dtypes_of: Callable[[Batch], list[torch.dtype]]
 ) -> Iterator[data.Dataset]:
     """Yield the dataset to train on, while the net's loaders can batch it."""
+    if had_weighted_sampler(X):
+        warnings.warn(
+            "The net trains with its own loader, so the DataLoader's weighted sampler "
+            "is not used. Give it to the net, as iterator_train__sampler.",
+            stacklevel=2,
+        )
     before = {name: vars(net)[name] for name in _OPTIONS if name in vars(net)}
     for name in _OPTIONS:
         collate = collate_of(X) or before.get(name, data.default_collate)
@@ -57,6 +65,23 @@ class _Collator(NamedTuple):
     def __call__(self, items: list[Any]) -> Batch:
         if not isinstance(items[0], _Item):  # they are of a predefined validation set
             return as_pair(self.collate(items))
-        inputs = as_pair(self.collate([item.row for item in items]))[0]
+        rows = [item.row for item in items]
+        inputs, given, *_ = as_pair(self.collate(rows[:]))
         labels = torch.from_numpy(np.array([item.label for item in items]))
+        if self.collate is not data.default_collate and not keeps_order(
+            self.collate, rows
+        ):
+            labels = labels[self._order_of(given, rows, labels)]
         return cast_batch(inputs, self.dtypes), labels
+
+    def _order_of(self, given: Any, rows: list[Any], labels: torch.Tensor) -> list[int]:
+        """For each row of a reordered batch, find a row that had its label before."""
+        own = [as_pair(self.collate([row]))[1] for row in rows]
+        if given is not None:
+            keys = [np.asarray(label).item() for label in own]
+            if len(set(zip(keys, labels.tolist(), strict=True))) == len(set(keys)):
+                return [keys.index(key) for key in np.ravel(given).tolist()]
+        raise ValueError(
+            "The collate function changes the order of its rows, so a separate y "
+            "cannot follow them. Let the Dataset yield the labels, or keep the order."
+        )

@@ -29,8 +29,9 @@ def predict_with_labels(estimator: Classifier, X: Data) -> tuple[Array, Array]:
         return proba, estimator.classes_
     from .._torch.nets import declared_labels
 
-    labels = declared_labels(model.final)  # its classes_ omits unseen outputs
-    return proba, np.arange(proba.shape[1]) if labels is None else labels
+    if declared_labels(model.final) is None:  # its classes_ omits unseen outputs
+        return proba, np.arange(proba.shape[1])
+    return proba, model.final.classes_
 
 
 class Scorer:

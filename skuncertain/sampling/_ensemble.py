@@ -227,6 +227,8 @@ class DeepEnsembleClassifier(BaseWrapper):
         return [Reader(describe(member), *reading) for member, reading in pairs]
 
     def _predict_blocks(self, reader: Reader, X: Data) -> Iterator[Block]:
+        for member in self._member_readers(reader)[1:] if hasattr(X, "columns") else ():
+            member.check_names(X, self)  # the first may pick by name, and the next not
         size = 4 * BLOCK_VALUES // (self.n_passes_ * len(self.classes_))
         for rows in iter_runs(X, max(size, 1)):
             log_proba, samples = self._read_members(reader, rows, self.classes_)

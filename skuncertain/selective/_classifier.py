@@ -203,6 +203,7 @@ class SelectiveClassifier(BaseWrapper):
             _true_columns(training.y[held], classes),
             *reader.collect(X, classes, self._decide, self._uncertainty, self._doubt),
         )
+        _warn_of_other_shares(reader.description, training.y[held])
         parts = {
             name: outcomes.take(of_row[held] == i) for i, name in enumerate(subgroups)
         }
@@ -302,6 +303,26 @@ class SelectiveClassifier(BaseWrapper):
         return (
             1 - np.take_along_axis(block.proba, self._decide(block)[:, None], 1)[:, 0]
         )
+
+
+def _warn_of_other_shares(model: Description, y: Array) -> None:
+    """Warn if the model expects other shares of the classes than the rows have."""
+    for part in model.nested[:-1]:
+        shift = part.final
+        if shift._shifts_priors and not np.array_equal(
+            shift.priors_, shift.source_priors_
+        ):
+            seen = np.bincount(
+                find_columns(y, shift.classes_) + 1, None, len(shift.priors_) + 1
+            )[1:] / len(y)
+            error = np.sqrt(np.maximum(seen, shift.priors_) / len(y))
+            if (np.abs(seen - shift.priors_) > 4 * error + 0.02).any():
+                warnings.warn(
+                    "The thresholds are set on rows whose classes have other shares "
+                    "than PriorShiftClassifier expects, so a budget or max_error will "
+                    "not hold. Freeze it, and fit the review on rows with new shares.",
+                    stacklevel=5,
+                )
 
 
 def _known_classes(training: Training) -> Array:

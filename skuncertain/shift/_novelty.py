@@ -119,8 +119,8 @@ class NoveltyAwareClassifier(BaseWrapper):
         y : array-like of shape (n_samples,), default=None
             Labels. For a frozen estimator, its predictions can stand in.
         groups : array-like of shape (n_samples,), default=None
-            No group is split between the known rows and the holdout, so that a new
-            group is not flagged just for being new.
+            No group is split between the known rows and the holdout, and the threshold
+            counts one row of each, so that the rate holds for new groups.
         **fit_params : dict
             Passed to the estimator's `fit`. The threshold counts every row once.
 
@@ -164,21 +164,28 @@ class NoveltyAwareClassifier(BaseWrapper):
             self._features.transform(model, rows), encode(labels, distinct(labels))
         )
 
+        if training.groups is not None:  # only rows of different groups are independent
+            held = rng.permutation(held)
+            held = held[
+                np.unique(np.asarray(training.groups)[held], return_index=True)[1]
+            ]
         novelty = self._novelty(model, take_rows(X, held)) if len(held) else np.empty(0)
-        self.threshold_ = self._conformal_threshold(novelty)
+        self.threshold_ = self._conformal_threshold(
+            novelty, "rows" if training.groups is None else "groups"
+        )
         self.held_out_novelty_ = np.sort(rng.permutation(novelty)[:_MAX_KEPT_SCORES])
         return reader
 
-    def _conformal_threshold(self, novelty: Array) -> float:
+    def _conformal_threshold(self, novelty: Array, unit: str) -> float:
         # A new row is equally likely to take any of the n + 1 ranks among these.
         n_flagged = math.floor(self.false_alarm_rate * (len(novelty) + 1) + 1e-9)
         if n_flagged:
             return float(np.sort(novelty)[-n_flagged] * (1 + _ROUNDING) + _ROUNDING)
         needed = math.ceil(1 / self.false_alarm_rate - 1 - 1e-9)
         warnings.warn(
-            f"false_alarm_rate={self.false_alarm_rate} takes {needed} held-out rows, "
+            f"false_alarm_rate={self.false_alarm_rate} takes {needed} held-out {unit}, "
             f"and there are {len(novelty)}, so no row will be flagged. Fit on at least "
-            f"{math.ceil(needed / self.cv)} rows, or raise cv or false_alarm_rate.",
+            f"{math.ceil(needed / self.cv)} {unit}, or raise cv or false_alarm_rate.",
             stacklevel=5,
         )
         return np.inf

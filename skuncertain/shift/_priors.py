@@ -13,6 +13,7 @@ from .._arrays.blocks import Block, collect
 from .._arrays.labels import distinct, encode, preview
 from .._arrays.logits import make_finite, normalise
 from .._arrays.rows import check_rows, count_rows
+from .._arrays.validation import check_weights
 from .._base import BaseWrapper
 from .._model.description import Description
 from .._model.fitting import Training
@@ -35,7 +36,7 @@ class PriorShiftClassifier(BaseWrapper):
     estimator : estimator, default=None
         A calibrator, any classifier with `predict_proba`, or a `Pipeline` that ends in
         one. It is cloned and trained, unless it is inside a `FrozenEstimator`, which
-        must be fitted here on rows with the shares that it was calibrated on. `None`
+        needs y, or rows with the shares that it was calibrated on. `None`
         means :class:`MLPNet`.
     priors : dict, default=None
         The new share of each label, such as the true shares before undersampling. With
@@ -48,7 +49,8 @@ class PriorShiftClassifier(BaseWrapper):
     Attributes
     ----------
     source_priors_ : ndarray of shape (n_classes,)
-        The old shares: the estimator's mean probabilities on the rows of `fit`.
+        The old shares: the estimator's mean probabilities on the rows of `fit`. If y
+        shows that it trained on other shares, as under class weights, those.
     priors_ : ndarray of shape (n_classes,)
         The shares in use.
     estimator_ : estimator
@@ -115,17 +117,11 @@ class PriorShiftClassifier(BaseWrapper):
 
         (proba,) = reader.collect(X, classes, lambda block: block.proba)
         mean = np.average(proba, axis=0, weights=weights)
+        true = None if y is None else encode(y, classes)
+        if true is not None and describe_bias(proba, true, weights, classes):
+            mean = _implied_shares(proba, true, check_weights(weights, len(true)))
         self.source_priors_ = np.maximum(mean, np.finfo(float).eps)
         self.priors_ = self.source_priors_.copy() if shares is None else shares
-        if y is not None and (
-            bias := describe_bias(proba, encode(y, classes), weights, classes)
-        ):
-            warnings.warn(
-                f"{bias} Reweighting needs calibrated probabilities: put the estimator "
-                "in MatrixCalibratedClassifier or, if it is frozen, pass rows with the "
-                "shares that it was calibrated on.",
-                stacklevel=4,
-            )
         return reader
 
     def _given_shares(self, classes: Array) -> Array | None:
@@ -169,6 +165,19 @@ class PriorShiftClassifier(BaseWrapper):
             # A row may be certain of a class whose share is now 0.
             logits = make_finite(block.log_proba) if shift.any() else block.log_proba
             yield block._replace(log_proba=normalise(logits + shift))
+
+
+def _implied_shares(proba: Array, true: Array, weights: Array) -> Array:
+    """Return the shares that a model assumes, after class weights or resampling.
+
+    Reweighting from them to the true shares makes the mean probabilities right.
+    """
+    seen = np.bincount(true, weights, proba.shape[1]) + 0.5
+    seen, factors = seen / seen.sum(), np.ones(proba.shape[1])
+    for _ in range(200):
+        mean = factors * ((weights / (proba @ factors)) @ proba) / weights.sum()
+        factors = (factors * seen / np.maximum(mean, 1e-12)).clip(1e-6, 1e6)
+    return seen / factors / np.sum(seen / factors)
 
 
 def estimate_priors(proba: Array, source: Array) -> Array:

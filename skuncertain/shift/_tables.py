@@ -23,6 +23,7 @@ class TableEncoder:
         if self.is_sparse:
             self.scaler = MaxAbsScaler().fit(X)
             return self
+        self.names = list(getattr(X, "columns", ()))
         columns = _columns(X)
         self.is_numeric = [
             _is_numeric(X, i, column) for i, column in enumerate(columns)
@@ -57,12 +58,13 @@ class TableEncoder:
 
     def _split(self, X: Data) -> tuple[Array, Array]:
         """Return the numeric columns as floats, and the others as strings."""
-        columns = _columns(X)
+        is_named = self.names and set(self.names) <= set(getattr(X, "columns", ()))
+        columns = _columns(X[self.names] if is_named else X)
         numbers: list[Any] = []
         words = []
         for column, is_numeric in zip(columns, self.is_numeric, strict=True):
             if not is_numeric:
-                words.append(["" if is_missing(v) else str(v) for v in column])
+                words.append(list(map(_as_word, column)))
             elif column.dtype == object:
                 numbers.append([np.nan if is_missing(v) else v for v in column])
             else:
@@ -87,6 +89,14 @@ def _columns(X: Data) -> list[Array]:
         )
     table = np.asarray(table)
     return list(table.reshape(len(table), -1).T)
+
+
+def _as_word(value: object) -> str:
+    """Name a category. One gap turns a column's 1 into 1.0."""
+    if is_missing(value):
+        return ""
+    is_whole = isinstance(value, float | np.floating) and float(value).is_integer()
+    return str(int(value) if is_whole else value)  # type: ignore[call-overload]
 
 
 def _is_numeric(X: Data, position: int, column: Array) -> bool:

@@ -10,9 +10,10 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import get_scorer
 from sklearn.model_selection import StratifiedKFold
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from skorch.dataset import Dataset, ValidSplit
 from skorch.helper import predefined_split
 from torch import nn
@@ -74,6 +75,7 @@ def test_a_configuration_names_the_classes(dense):
     assert_array_equal(predict_frame(net, X)["prediction"], net.predict(X))
     model = pickle.loads(pickle.dumps(stack(net).fit(X, NAMES[y])))
     assert model.score(X, NAMES[y]) > 0.75
+    assert get_scorer("roc_auc_ovr")(net, X, NAMES[y]) > 0.9
     assert toys.state_of(module) == before
     module.eval().config.id2label = {i: f"LABEL_{i}" for i in range(3)}
     assert_array_equal(from_torch(module).predict(X), own_proba(dense).argmax(axis=1))
@@ -317,3 +319,45 @@ def test_calibrating_on_the_nets_own_validation_rows(wrap, is_predefined):
 def test_where_there_are_no_such_rows(inner, message):
     with pytest.raises((TypeError, ValueError), match=message):
         TemperatureCalibratedClassifier(inner, cv="train_split").fit(X, y)
+
+
+def sort_and_shift(items):
+    rows, labels = data.default_collate(sorted(items, key=lambda item: item[0][0]))
+    return rows, labels - 1
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_collate_function_that_sorts_rows_and_maps_labels(dense, is_frozen):
+    rows = data.TensorDataset(torch.tensor(X), torch.tensor(y + 1))
+    loader = data.DataLoader(rows, collate_fn=sort_and_shift)
+    model = TemperatureCalibratedClassifier(
+        from_torch(dense) if is_frozen else toys.net()
+    )
+    assert model.fit(loader).score(X, y) > 0.75
+    assert_allclose(model.predict_proba(loader), model.predict_proba(X), atol=1e-5)
+    if not is_frozen:
+        with pytest.raises(ValueError, match="changes the order"):
+            model.fit(loader, y[::-1])
+
+
+def test_a_loaders_weighted_sampler_is_not_dropped_quietly():
+    sampler = data.WeightedRandomSampler(1.0 + y, len(y))
+    with pytest.warns(UserWarning, match="iterator_train__sampler"):
+        MCDropoutClassifier(toys.net()).fit(data.DataLoader(PAIRS, sampler=sampler))
+
+
+def test_every_listed_member_checks_its_columns():
+    frame = pd.DataFrame(X, columns=list("abcd"))
+    by_name = make_pipeline(FunctionTransformer(lambda f: f[list("abcd")]), toys.net())
+    model = DeepEnsembleClassifier([by_name, toys.net()]).fit(frame, y)
+    with pytest.raises(ValueError, match="same order"):
+        model.predict(frame[list("dcba")])
+
+
+def test_outputs_that_share_a_name_are_numbered(dense):
+    module = nn.Sequential(dense)
+    module.config = SimpleNamespace(
+        id2label=dict(enumerate(["crane", "crane", "kite"]))
+    )
+    with pytest.warns(UserWarning, match="two outputs one name"):
+        assert from_torch(module).score(X, y) > 0.75

@@ -311,3 +311,31 @@ def test_garbage_is_not_accepted_on_the_credit_table(load):
     assert model.accept(rows).mean() > 0.72
     for garbage in (rows.assign(AGE=999), rows.assign(**cents), 0 * rows - 9999):
         assert model.accept(garbage).mean() <= 0.01
+
+
+def test_a_table_is_read_by_name_and_a_gap_changes_no_other_row():
+    def table(rows):
+        return pd.DataFrame(
+            {"x": rows[:, 0], "code": pd.Categorical(1 * (rows[:, 1] > 0))}
+        )
+
+    model, new = screen(DummyClassifier()).fit(table(X), y), table(NEW)
+    expected = novelty(model, new)
+    new.loc[0, "code"] = np.nan
+    assert_allclose(novelty(model, new[["code", "x"]])[1:], expected[1:])
+
+
+def test_the_rate_holds_for_new_groups():
+    def draw(seed, n_groups):
+        rng = np.random.default_rng(seed)
+        centres = rng.normal(size=(n_groups, 4)).repeat(10, axis=0)
+        return centres + 0.05 * rng.normal(size=centres.shape)
+
+    groups, rates = np.arange(600) // 10, []
+    model = screen(GaussianNB(), false_alarm_rate=0.1, cv=0.2)
+    for seed in range(40):
+        model.fit(draw(seed, 60), y, groups=groups)
+        rates.append(1 - model.is_familiar(draw(99 + seed, 50)).mean())
+    assert 0.04 < np.mean(rates) < 0.11
+    with pytest.warns(UserWarning, match="takes 99 held-out groups"):
+        model.set_params(false_alarm_rate=0.01).fit(X, y, groups=groups)

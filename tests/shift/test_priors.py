@@ -12,6 +12,7 @@ from skuncertain import (
     MatrixCalibratedClassifier,
     MCDropoutClassifier,
     PriorShiftClassifier,
+    SelectiveClassifier,
     TemperatureCalibratedClassifier,
 )
 from skuncertain.calibration import MatrixScaling, TemperatureScaling
@@ -104,11 +105,9 @@ def test_a_calibrator_outside_is_refused():
         TemperatureCalibratedClassifier(PriorShiftClassifier()).fit(X, y)
 
 
-@pytest.mark.parametrize(
-    "wrap", [TemperatureCalibratedClassifier, PriorShiftClassifier]
-)
 @pytest.mark.parametrize("share", [0.18, 0.02])
-def test_a_bias_from_class_weights_gives_a_warning(wrap, share):
+def test_a_bias_from_class_weights_gives_a_warning(share):
+    wrap = TemperatureCalibratedClassifier
     rows, labels = draw(20_000, share)
     inner = LogisticRegression(class_weight="balanced")
     with pytest.warns(
@@ -128,3 +127,23 @@ def test_chance_alone_gives_no_warning_of_bias(n_rows):
         rows, labels = draw(n_rows, 0.2, seed)
         scaling = TemperatureScaling(labels=["no", "yes"])
         assert scaling.fit(6 * rows + 3 * np.log(0.25), labels).temperature_ > 0
+
+
+def test_rebalancing_inside_the_estimator_is_undone():
+    rows, labels = draw(20_000, 0.05)
+    inner = LogisticRegression(class_weight="balanced")
+    model = PriorShiftClassifier(inner, priors={"no": 0.9, "yes": 0.1}).fit(
+        rows, labels
+    )
+    assert_allclose(model.source_priors_, 0.5, atol=0.03)
+    expected = expit(2 * rows[:, 0] + np.log(1 / 9))
+    assert_allclose(model.predict_proba(rows)[:, 1], expected, atol=0.04)
+
+
+def test_review_on_rows_with_the_old_shares_gives_a_warning():
+    inner = PriorShiftClassifier(LogisticRegression(), priors={"no": 0.95, "yes": 0.05})
+    with pytest.warns(UserWarning, match="other shares than PriorShiftClassifier"):
+        SelectiveClassifier(inner).fit(X, y)
+    model = SelectiveClassifier(FrozenEstimator(inner.fit(X, y)))
+    new = draw(4000, 0.05, seed=2)
+    assert model.fit(*new).accept(new[0]).mean() == pytest.approx(0.8, abs=0.01)
