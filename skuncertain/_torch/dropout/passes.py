@@ -77,14 +77,15 @@ class Passes:
             def run(batch: Batch, rows: Array) -> Tensor:
                 nonlocal plan, runner
                 outputs = runner.run(batch, rows)
-                if plan.tried.issuperset(board.asked):
-                    return outputs
-                # These rows took a branch that the plan has not seen.
-                tried, wider = plan.tried.union(board.asked), self._plan(batches, rows)
-                plan = self._adopt(batches, wider._replace(tried=wider.tried | tried))
-                board.reset(plan.is_on)
-                runner = Runner(batches, twin, plan, uniforms, self.caveats)
-                return run(batch, rows)
+                while not plan.tried.issuperset(board.asked):
+                    # These rows took a branch that the plan has not seen.
+                    tried = plan.tried.union(board.asked)
+                    new = self._plan(batches, rows)
+                    plan = self._adopt(batches, new._replace(tried=new.tried | tried))
+                    board.reset(plan.is_on)
+                    runner = Runner(batches, twin, plan, uniforms, self.caveats)
+                    outputs = runner.run(batch, rows)
+                return outputs
 
             yield from batches.map(run, runner.size)
 
