@@ -49,7 +49,8 @@ def stack(tmp_path_factory):
     model = NoveltyAwareClassifier(model, false_alarm_rate=0.05)
     model = SelectiveClassifier(model, costs={("a", "b"): 5}, random_state=0)
     model = make_pipeline(StandardScaler(), model)
-    model.fit(X, np.array(["a", "b", "c"])[y])
+    with pytest.warns(UserWarning, match="other shares"):
+        model.fit(X, np.array(["a", "b", "c"])[y])
     path = tmp_path_factory.mktemp("stack") / "model.onnx"
     export.to_onnx(model, X[:5], path, measure="review")
     return model, path
