@@ -154,7 +154,9 @@ class Runner:
     def run(self, batch: Batch, rows: Array) -> Tensor:
         """Return raw outputs of shape (n_passes, n_rows, width)."""
         if self._is_worth_tiling(len(rows)):
-            with suppress(RowsNotFound):
+            # A net may refuse a batch that its loader did not make. Any error of the
+            # net's own comes again below.
+            with suppress(Exception):
                 return self._tile(batch, len(rows), self._probe.shapes, self._n_passes)
         with suppress(RowsNotFound):
             return self._run_together(batch, rows)
