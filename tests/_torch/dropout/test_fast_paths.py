@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from skorch import NeuralNetClassifier
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
@@ -106,6 +107,31 @@ def test_one_row_is_one_call_of_forward():
     calls.clear()
     model.predict(rows[1:2])
     assert calls == [20]
+
+
+class Gathering(NeuralNetClassifier):
+    """Cuts its output to the rows of a short batch, as accelerate's gather does."""
+
+    n_loaded = None  # on the class, since it is a copy of the net that loads
+
+    def get_iterator(self, dataset, training=False):
+        loader = super().get_iterator(dataset, training)
+        for inputs, y in loader:
+            Gathering.n_loaded = len(y) if len(y) < loader.batch_size else None
+            yield inputs, y
+
+    def evaluation_step(self, batch, training=False):
+        return super().evaluation_step(batch, training)[: Gathering.n_loaded]
+
+
+def test_a_net_that_takes_only_its_loaders_batches_gets_the_same_passes():
+    rows, module = toys.blobs(7)[0], toys.Dense()
+    gathering = toys.frozen(module, Gathering, criterion=nn.CrossEntropyLoss)
+    found, expected = (
+        MCDropoutClassifier(net, random_state=0).fit(rows).sample_proba(rows)
+        for net in (gathering, toys.frozen(module))
+    )
+    assert_allclose(found, expected, atol=1e-6)
 
 
 def test_rows_that_the_module_sorts_keep_their_passes():
