@@ -171,7 +171,7 @@ def test_the_module_is_untouched(case, mode):
 def test_a_resnet_without_dropout_is_calibrated_but_not_sampled():
     case = make_case(*build(models.resnet, 0))
     assert_scales(fit_calibrator(case), case.X, case.own)
-    with pytest.raises(ValueError, match=r"needs dropout.*`dropout`\.$"):
+    with pytest.raises(ValueError, match=r"needs dropout.*use LaplaceClassifier\.$"):
         fit_sampler(case.net, case.X)
 
 
