@@ -162,10 +162,9 @@ class SelectiveClassifier(BaseWrapper):
         return self._check_and_fit(X, y, fit_params, groups)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Version 0.1.0 had no costs.
-        super().__setstate__(
-            ({"costs_": None} if "threshold_" in state else {}) | state
-        )
+        if "threshold_" in state:  # version 0.1.0 had no costs
+            state = {"costs_": None} | state
+        super().__setstate__(state)
 
     @property
     def _has_promise(self) -> bool:
@@ -207,13 +206,9 @@ class SelectiveClassifier(BaseWrapper):
         parts = {
             name: outcomes.take(of_row[held] == i) for i, name in enumerate(subgroups)
         }
+        are_named = self.by is not None
         thresholds, self.evidence_ = settle(
-            promises,
-            parts,
-            len(classes),
-            self.confidence_level,
-            rng,
-            self.by is not None,
+            promises, parts, len(classes), self.confidence_level, rng, are_named
         )
         if "familiar" in reader.description.columns:  # infinity is never accepted
             thresholds = thresholds.clip(max=np.finfo(float).max)
@@ -260,8 +255,9 @@ class SelectiveClassifier(BaseWrapper):
     def _predict_blocks(self, reader: Reader, X: Data) -> Iterator[Block]:
         subgroups, start = cache(partial(subgroups_of, self.by, X)), 0
         for block in reader.blocks(X, self.classes_):
-            rows = slice(start, start := start + len(block.log_proba))
-            yield self._review(block, subgroups, rows)
+            stop = start + len(block.log_proba)
+            yield self._review(block, subgroups, slice(start, stop))
+            start = stop
 
     def _review(
         self, block: Block, subgroups: Callable[[], list], rows: slice
@@ -300,36 +296,34 @@ class SelectiveClassifier(BaseWrapper):
 
     def _doubt(self, block: Block) -> Array:
         """Return the model's own chance that each decision is wrong."""
-        return (
-            1 - np.take_along_axis(block.proba, self._decide(block)[:, None], 1)[:, 0]
-        )
+        decisions = self._decide(block)
+        return 1 - block.proba[np.arange(len(decisions)), decisions]
 
 
 def _warn_of_other_shares(model: Description, y: Array) -> None:
     """Warn if the model expects other shares of the classes than the rows have."""
-    for part in model.nested[:-1]:
-        shift = part.final
-        if shift._shifts_priors and not np.array_equal(
-            shift.priors_, shift.source_priors_
-        ):
-            seen = np.bincount(
-                find_columns(y, shift.classes_) + 1, None, len(shift.priors_) + 1
-            )[1:] / len(y)
-            error = np.sqrt(np.maximum(seen, shift.priors_) / len(y))
-            if (np.abs(seen - shift.priors_) > 4 * error + 0.02).any():
-                warnings.warn(
-                    "The thresholds are set on rows whose classes have other shares "
-                    "than PriorShiftClassifier expects, so a budget or max_error will "
-                    "not hold. Freeze it, and fit the review on rows with new shares.",
-                    stacklevel=5,
-                )
+    shifts = [part.final for part in model.nested[:-1] if part.final._shifts_priors]
+    for shift in shifts:
+        if np.array_equal(shift.priors_, shift.source_priors_):
+            continue  # it changes nothing
+        columns = find_columns(y, shift.classes_)
+        counts = np.bincount(columns[columns >= 0], minlength=len(shift.classes_))
+        shares = counts / len(y)
+        standard_error = np.sqrt(np.maximum(shares, shift.priors_) / len(y))
+        if (np.abs(shares - shift.priors_) > 4 * standard_error + 0.02).any():
+            warnings.warn(
+                "The thresholds are set on rows whose classes have other shares "
+                "than PriorShiftClassifier expects, so a budget or max_error will "
+                "not hold. Freeze it, and fit the review on rows with new shares.",
+                stacklevel=5,
+            )
 
 
 def _known_classes(training: Training) -> Array:
     """Return the classes that training will give. A net may declare more than y's."""
-    declared = getattr(training.template.nested[-1].final, "classes", None)
-    has_declared = training.template.nested[-1].is_net and declared is not None
-    return np.unique(np.asarray(declared)) if has_declared else distinct(training.y)
+    bottom = training.template.nested[-1]
+    declared = getattr(bottom.final, "classes", None) if bottom.is_net else None
+    return distinct(training.y) if declared is None else np.unique(np.asarray(declared))
 
 
 def _true_columns(y: Array, classes: Array) -> Array:

@@ -25,9 +25,8 @@ def cost_matrix(costs: Data, classes: Array) -> Array:
     if isinstance(costs, Mapping):
         matrix = 1 - np.eye(len(classes))
         for pair, cost in costs.items():
-            if not (
-                isinstance(pair, tuple) and len(pair) == 2 and isinstance(cost, Real)
-            ):
+            is_pair = isinstance(pair, tuple) and len(pair) == 2
+            if not (is_pair and isinstance(cost, Real)):
                 raise ValueError(
                     "costs must map (true label, predicted label) to a number; got "
                     f"{pair!r}: {cost!r}."
@@ -41,9 +40,8 @@ def cost_matrix(costs: Data, classes: Array) -> Array:
             f"and predicted class in the order {preview(classes)}, or a dict such as "
             f"{{(true, predicted): cost}}; got {costs!r}."
         )
-    if (matrix.diagonal() > matrix.min(axis=1)).any() or (
-        matrix == matrix[:, :1]
-    ).all():
+    right = matrix.diagonal()[:, None]
+    if (matrix < right).any() or not (matrix > right).any():
         raise ValueError(
             "costs must make no error cheaper than the right label, and some error "
             "dearer. Write a gain as a negative cost."
@@ -53,9 +51,8 @@ def cost_matrix(costs: Data, classes: Array) -> Array:
 
 def _as_numbers(costs: Data, classes: Array) -> Array:
     labels = classes.tolist()
-    if hasattr(costs, "loc") and {*costs.index} == {*getattr(costs, "columns", ())} == {
-        *labels
-    }:
+    is_frame = hasattr(costs, "loc") and hasattr(costs, "columns")
+    if is_frame and set(costs.index) == set(costs.columns) == set(labels):
         costs = costs.reindex(index=labels, columns=labels)  # a frame names its order
     try:
         return np.array(costs, dtype=float)

@@ -62,11 +62,9 @@ class Promise(ABC):
 
     def constrains(self, predicted: Array) -> Array:
         """Tell which predicted classes its threshold applies to."""
-        return (
-            np.full(len(predicted), True)
-            if self.column is None
-            else predicted == self.column
-        )
+        if self.column is None:
+            return np.full(len(predicted), True)
+        return predicted == self.column
 
     def count(self, rows: Outcomes, accepted: Array) -> tuple[int, int]:
         """Return the denominator and the numerator of its rate."""
@@ -121,9 +119,8 @@ class MaxError(Promise):
         if needed is None:
             return "Every threshold errs too often: raise max_error."
         which = "" if self.column is None else " with that prediction"
-        return (
-            _it_takes(needed, len(rows.true), which) + " Add rows, or raise max_error."
-        )
+        shortage = _it_takes(needed, len(rows.true), which)
+        return f"{shortage} Add rows, or raise max_error."
 
 
 class MaxMiss(Promise):
@@ -142,11 +139,8 @@ class MaxMiss(Promise):
         return threshold_for_misses(missed, len(rows.true), self.limit, terms.risk)
 
     def advice(self, rows: Outcomes, terms: Terms) -> str:
-        needed, found = (
-            fewest_rows(self.limit, terms.risk),
-            np.sum(rows.true == self.column),
-        )
-        return _it_takes(needed, int(found), " of that class")
+        found = int(np.sum(rows.true == self.column))
+        return _it_takes(fewest_rows(self.limit, terms.risk), found, " of that class")
 
 
 def _it_takes(needed: int, found: int, which: str = "") -> str:
@@ -172,16 +166,14 @@ def promises_of(
     Lowering a threshold never adds a miss, but it can raise the error rate. So misses
     come first, and errors choose among the thresholds that those leave.
     """
+    labels = classes.tolist()
     if max_miss is not None and not isinstance(max_miss, Mapping):
-        max_miss = dict.fromkeys(classes.tolist(), max_miss)
+        max_miss = dict.fromkeys(labels, max_miss)
     promises: list[Promise] = []
     for kind, rates in [(MaxMiss, max_miss), (MaxError, max_error)]:
         if isinstance(rates, Mapping):
-            columns = {
-                column_of(label, classes, kind.name): r for label, r in rates.items()
-            }
-            labels = classes.tolist()
-            promises += [kind(columns[c], labels[c], c) for c in sorted(columns)]
+            limits = {column_of(key, classes, kind.name): rates[key] for key in rates}
+            promises += [kind(limits[c], labels[c], c) for c in sorted(limits)]
         elif rates is not None:
             promises.append(kind(rates))
     return promises

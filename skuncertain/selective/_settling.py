@@ -23,48 +23,39 @@ def settle(
     """Return a threshold for each subgroup and predicted class, and the evidence."""
     risk = (1 - confidence_level) / (len(promises) * len(subgroups))  # Bonferroni's
     table, records, failures = np.full((len(subgroups), n_classes), np.inf), [], []
+    applies = [promise.constrains(np.arange(n_classes)) for promise in promises]
     for thresholds, (subgroup, rows) in zip(table, subgroups.items(), strict=True):
         where = f" in the subgroup {subgroup!r}" if are_named else ""
-        applies = [promise.constrains(np.arange(n_classes)) for promise in promises]
         for promise, classes in zip(promises, applies, strict=True):
             terms = Terms(risk, thresholds[classes].min(), rng)
-            if failure := _settle_one(promise, rows, terms, thresholds, classes, where):
+            threshold, failure = _settle_one(promise, rows, terms, where)
+            thresholds[classes] = np.minimum(thresholds[classes], threshold)
+            if failure:
                 failures.append(failure)
         accepted = rows.uncertainty <= thresholds[rows.predicted]
         accepted &= rows.uncertainty < np.inf
         for promise, classes in zip(promises, applies, strict=True):
-            terms_of = promise.name, promise.label, subgroup, promise.limit
+            asked = promise.name, promise.label, subgroup, promise.limit
             highest = float(thresholds[classes].max())
-            records.append((*terms_of, *promise.count(rows, accepted), highest))
+            records.append((*asked, *promise.count(rows, accepted), highest))
     if failures:
         more = " evidence_ lists the rest." if len(failures) > _MOST_NAMED else ""
         warnings.warn(" ".join(failures[:_MOST_NAMED]) + more, stacklevel=5)
-    return table, dict(
-        zip(_EVIDENCE, map(list, zip(*records, strict=True)), strict=True)
-    )
+    return table, {name: [r[i] for r in records] for i, name in enumerate(_EVIDENCE)}
 
 
 def _settle_one(
-    promise: Promise,
-    rows: Outcomes,
-    terms: Terms,
-    thresholds: Array,
-    classes: Array,
-    where: str,
-) -> str | None:
-    """Lower some classes' thresholds for a promise, and say if that went badly."""
-    is_budget = isinstance(promise, Budget)
-    if isinstance(promise, Budget) and where and len(rows.true) < promise.fewest_rows:
-        threshold, is_budget = -np.inf, False
-    else:
+    promise: Promise, rows: Outcomes, terms: Terms, where: str
+) -> tuple[float, str | None]:
+    """Return a promise's threshold, and a complaint if it falls short."""
+    if not isinstance(promise, Budget):
+        if (threshold := promise.threshold(rows, terms)) > -np.inf:
+            return threshold, None
+    elif not where or len(rows.true) >= promise.fewest_rows:
         threshold = promise.threshold(rows, terms)
-    thresholds[classes] = np.minimum(thresholds[classes], threshold)
-    if is_budget:
-        return _check_budget(promise, rows.uncertainty, threshold, where)
-    if threshold > -np.inf:
-        return None
-    which = "" if classes.all() else " with a prediction that it constrains"
-    return (
+        return threshold, _check_budget(promise, rows.uncertainty, threshold, where)
+    which = "" if promise.column is None else " with a prediction that it constrains"
+    return -np.inf, (
         f"No threshold is shown to keep {promise}{where}, so no row is accepted"
         f"{which}. {promise.advice(rows, terms)}"
     )

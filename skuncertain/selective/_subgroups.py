@@ -21,9 +21,8 @@ def subgroups_of(by: By | None, X: Data) -> list[Any]:
     if by is None:
         return [None] * n_rows
     given = to_host(by(X) if callable(by) else _column(X, by))
-    values = np.asarray(
-        given.toarray() if sparse.issparse(given) else given, dtype=object
-    )
+    given = given.toarray() if sparse.issparse(given) else given
+    values = np.asarray(given, dtype=object)
     if values.shape not in [(n_rows,), (n_rows, 1)]:
         raise ValueError(
             f"by must give one subgroup a row, but for {n_rows} rows it gave shape "
@@ -44,14 +43,12 @@ def find_subgroups(by: By | None, X: Data) -> tuple[list[Any], Array]:
             f"by gives {len(known)} subgroups, and the most is {MAX_SUBGROUPS}. For a "
             "numeric column, pass a function that puts it in bands."
         )
-    few = spread_rows(len(names), 5 if callable(by) else 0)
-    if any(
-        subgroups_of(by, take_rows(X, np.array([row]))) != [names[row]] for row in few
-    ):
-        raise ValueError(
-            "by gives a row another subgroup when it is alone. Use fixed bands, not "
-            "quantiles or other statistics of the rows."
-        )
+    for row in spread_rows(len(names), 5) if callable(by) else ():
+        if subgroups_of(by, take_rows(X, np.array([row]))) != [names[row]]:
+            raise ValueError(
+                "by gives a row another subgroup when it is alone. Use fixed bands, "
+                "not quantiles or other statistics of the rows."
+            )
     positions = {name: position for position, name in enumerate(known)}
     return known, np.array([positions[name] for name in names])
 
@@ -60,14 +57,11 @@ def _column(X: Data, by: object) -> Data:
     names = list(X) if isinstance(X, Mapping) else list(getattr(X, "columns", ()))
     if by in names:
         return X[by]
-    shape: Any = np.shape(X) if isinstance(X, list | tuple) else getattr(X, "shape", ())
-    if (
-        not names
-        and len(shape) == 2
-        and isinstance(by, Integral)
-        and by in range(shape[1])
-    ):
-        return [row[by] for row in X] if isinstance(X, list | tuple) else X[:, [by]]
+    is_list = isinstance(X, list | tuple)
+    shape: Any = np.shape(X) if is_list else getattr(X, "shape", ())
+    n_unnamed = shape[1] if len(shape) == 2 and not names else 0
+    if isinstance(by, Integral) and by in range(n_unnamed):
+        return [row[by] for row in X] if is_list else X[:, [by]]
     have = f"has the columns {names[:30]}" if names else "has no named columns"
     raise ValueError(
         f"by={by!r} is not a column of X, which {have}. If a pipeline transforms X "

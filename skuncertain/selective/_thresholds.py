@@ -22,6 +22,7 @@ from scipy.special import bdtr, rel_entr
 from .._typing import Array
 
 _N_STARTS = 3
+_SPARE = 1.3  # a run starts at this many times the fewest rows that could pass
 # Rounding moves a row's uncertainty by less than this share of it.
 _ROUNDING = 1e-5
 # Among dense scores no gap is that wide. This share of the rows may lie so close.
@@ -79,9 +80,8 @@ def threshold_for_errors(
     )
     values, errors = uncertainty[rows], np.append(0, np.cumsum(wrong[rows]))
     hint = None if expected is None else expected[pilot]
-    starts = np.quantile(
-        uncertainty[pilot], _place_starts(hint, len(rows), limit, risk)
-    )
+    shares = _place_starts(hint, len(rows), limit, risk)
+    starts = np.quantile(uncertainty[pilot], shares)
 
     # All thresholds from one edge up to the next accept the same rows.
     edges = np.union1d(values, starts)
@@ -109,7 +109,7 @@ def _place_starts(
     """
 
     def earliest(risk: float) -> float:
-        return min(1.3 * fewest_rows(limit, risk) / n_rows, 1)
+        return min(_SPARE * fewest_rows(limit, risk) / n_rows, 1)
 
     if expected is not None:
         counts = np.arange(1, len(expected) + 1)
@@ -139,10 +139,9 @@ def rows_for_errors(
     accepted = np.searchsorted(uncertainty[order], uncertainty[order], side="right")
     rate = np.cumsum(wrong[order])[accepted - 1] / accepted
     if not (hopeful := rate < limit).any():
-        is_too_few_to_tell = n_rows < fewest_rows(limit, level) and wrong.sum() < 3
-        return (
-            math.ceil(1.3 * fewest_rows(limit, level)) if is_too_few_to_tell else None
-        )
+        fewest = fewest_rows(limit, level)
+        is_too_few_to_tell = n_rows < fewest and wrong.sum() < 3
+        return math.ceil(_SPARE * fewest) if is_too_few_to_tell else None
     rate, accepted = rate[hopeful], accepted[hopeful]
     divergence = rel_entr(rate, limit) + rel_entr(1 - rate, 1 - limit)
     rows = n_rows * max(-math.log(level) / np.max(accepted * divergence), 1.2)
