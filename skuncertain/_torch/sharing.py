@@ -8,7 +8,7 @@ from torch import nn
 from .._typing import Net
 
 
-def iter_equal_weights(first: Net, other: Net) -> Iterator[tuple[nn.Parameter, ...]]:
+def _iter_equal(first: Net, other: Net) -> Iterator[tuple[nn.Parameter, ...]]:
     """Yield each weight of `other` with its equal in `first`, which is frozen there."""
     module = getattr(other, "module_", other.module)
     if not isinstance(module, nn.Module):
@@ -25,8 +25,13 @@ def iter_equal_weights(first: Net, other: Net) -> Iterator[tuple[nn.Parameter, .
             yield weight, same
 
 
+def find_equal_weights(first: Net, others: list[Net]) -> dict[int, nn.Parameter]:
+    """Return frozen weights of `first`, by the id of each equal one in the others."""
+    return {id(w): same for net in others for w, same in _iter_equal(first, net)}
+
+
 def share_weights(first: Net, other: Net) -> None:
     """Let a trained clone use another's memory for the weights that neither trains."""
-    for weight, same in iter_equal_weights(first, other):
+    for weight, same in _iter_equal(first, other):
         if not weight.requires_grad:
             weight.data = same.data

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import reduce
 from numbers import Integral
 from typing import Any
 
@@ -107,6 +107,10 @@ class DeepEnsembleClassifier(BaseWrapper):
         self.random_state = random_state
         self.verbose = verbose
 
+    @property
+    def _is_list(self) -> bool:
+        return isinstance(self.estimator, list | tuple)
+
     def _templates(self) -> list[Estimator]:
         if not isinstance(self.estimator, list | tuple):
             return super()._templates()
@@ -131,32 +135,27 @@ class DeepEnsembleClassifier(BaseWrapper):
             )
 
     def _fit(self, training: Training, rng: np.random.RandomState) -> Reader:
-        is_list = isinstance(self.estimator, list | tuple)
-        trainings = self._trainings(training) if is_list else [training]
+        trainings = self._trainings(training) if self._is_list else [training]
         for net in (net for each in trainings for net in each.template.nets):
             from .._torch.weights import check_reset
 
             check_reset(net, self._reset_patterns(), self.reset == "auto")
-        members = self._fit_members(
-            trainings * (1 if is_list else self.n_estimators), rng
-        )
+        n_clones = 1 if self._is_list else self.n_estimators
+        members = self._fit_members(trainings * n_clones, rng)
         self.estimators_ = [member.model for member in members]
 
-        readers = [
-            t.inspect(member) for t, member in zip(trainings, members, strict=False)
-        ]
+        # Of several clones, only the first is inspected.
+        readers = list(map(Training.inspect, trainings, members))
         for reader in readers:
             check_rows_apart(reader, training.X)
-        classes = _all_classes(
-            [t.classes(r) for t, r in zip(trainings, readers, strict=True)]
-        )
+        classes = _all_classes(list(map(Training.classes, trainings, readers)))
         if training.y is not None:
             encode(training.y, classes)  # frozen nets must know every label
-        self._readings = [reader[1:] for reader in readers] if is_list else None
+        self._readings = [reader[1:] for reader in readers] if self._is_list else None
         _, samples = self._read_members(readers[0], take_few(training.X, 100), classes)
         _check_members_differ(samples, training.template)
         self.n_passes_ = sum(map(len, samples))
-        return readers[0]._replace(labels=classes) if is_list else readers[0]
+        return readers[0]._replace(labels=classes) if self._is_list else readers[0]
 
     def _trainings(self, training: Training) -> list[Training]:
         """Give each listed member the weights, if it takes them."""
@@ -172,44 +171,38 @@ class DeepEnsembleClassifier(BaseWrapper):
     def _fit_members(
         self, trainings: list[Training], rng: np.random.RandomState
     ) -> list[Fitted]:
-        has_own_seeds = isinstance(self.estimator, list | tuple)
-        fit = partial(
-            _fit_member, only=self._reset_patterns(), reseeds=not has_own_seeds
-        )
+        only, reseeds = self._reset_patterns(), not self._is_list
         # Other processes would only copy members that are all frozen.
         n_jobs = 1 if all(t.template.is_trained for t in trainings) else self.n_jobs
         is_lazy = get_active_backend()[0].supports_return_generator
         fits = Parallel(n_jobs, return_as="generator" if is_lazy else "list")(
-            delayed(fit)(training, number, draw_seed(rng))
+            delayed(_fit_member)(training, number, draw_seed(rng), only, reseeds)
             for number, training in enumerate(trainings)
         )
         members: list[Fitted] = []
-        first = None
+        nets: list[Net] = []
         bar = tqdm(fits, total=len(trainings), unit="fit", disable=not self.verbose)
         for parcel, training in zip(bar, trainings, strict=True):
             members.append(parcel.value)
-            for net in (
-                [] if training.template.is_trained else _nets(parcel.value.model)
-            ):
-                from .._torch.sharing import share_weights
+            if not training.template.is_trained:
+                for net in _nets(parcel.value.model):
+                    from .._torch.sharing import share_weights
 
-                share_weights(first := first or net, net)
+                    nets.append(net)
+                    share_weights(nets[0], net)
         return members
 
     def __getstate__(self) -> dict[str, Any]:
         """Save the weights that members have in common once."""
         state = dict(super().__getstate__())
         nets = [net for member in state.get("estimators_", ()) for net in _nets(member)]
-        same: dict[int, Any] = {}
-        for net in nets[1:]:
-            from .._torch.sharing import iter_equal_weights
+        if len(nets) > 1:
+            from .._torch.sharing import find_equal_weights
 
-            same |= {id(w): other for w, other in iter_equal_weights(nets[0], net)}
-        if same:
-            for net in describe(self).nets:
-                same |= {id(w): other for w, other in iter_equal_weights(nets[0], net)}
-            both = state.pop("estimator"), state.pop("estimators_")
-            state["_parcel"] = Parcel(both, same)
+            if same := find_equal_weights(nets[0], nets[1:]):
+                same |= find_equal_weights(nets[0], describe(self).nets)
+                both = state.pop("estimator"), state.pop("estimators_")
+                state["_parcel"] = Parcel(both, same)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -220,15 +213,15 @@ class DeepEnsembleClassifier(BaseWrapper):
 
     def _member_readers(self, reader: Reader) -> list[Reader]:
         """Return each member's reader. Clones of one estimator are all read alike."""
-        readings = getattr(self, "_readings", None) or [reader[1:]] * len(
-            self.estimators_
-        )
+        alike = [reader[1:]] * len(self.estimators_)
+        readings = getattr(self, "_readings", None) or alike
         pairs = zip(self.estimators_, readings, strict=True)
         return [Reader(describe(member), *reading) for member, reading in pairs]
 
     def _predict_blocks(self, reader: Reader, X: Data) -> Iterator[Block]:
-        for member in self._member_readers(reader)[1:] if hasattr(X, "columns") else ():
-            member.check_names(X, self)  # the first may pick by name, and the next not
+        if hasattr(X, "columns"):  # the first member may pick by name, and the next not
+            for member in self._member_readers(reader)[1:]:
+                member.check_names(X, self)
         size = 4 * BLOCK_VALUES // (self.n_passes_ * len(self.classes_))
         for rows in iter_runs(X, max(size, 1)):
             log_proba, samples = self._read_members(reader, rows, self.classes_)

@@ -151,19 +151,20 @@ class MCDropoutClassifier(BaseWrapper):
 
     def _check_passes(self, reader: Reader, X: Data) -> None:
         """Refuse passes that are all the same, and warn of any that are unsound."""
-        passes, spreads = self._passes(reader, min(self.n_passes_, 8)), []
+        passes, differ = self._passes(reader, min(self.n_passes_, 8)), False
 
         def predict_proba(rows: Data) -> Array:
+            nonlocal differ
             logits = np.hstack([part for part, _ in _iter_logits(reader, passes, rows)])
-            spreads.append(not np.allclose(logits, logits[0], rtol=1e-6, atol=1e-7))
+            differ |= not np.allclose(logits, logits[0], rtol=1e-6, atol=1e-7)
             return samples_by_row(average_passes(logits))
 
         is_steady = answers_each_row_alone(predict_proba, X)
         caveats, self._decisions = sorted(passes.caveats), passes.decisions
-        if not any(spreads):  # a very low rate may need all the passes
+        if not differ:  # a very low rate may need all the passes
             passes = self._passes(reader, self.n_passes_)
             predict_proba(take_few(X, 16))
-        if not any(spreads):
+        if not differ:
             raise ValueError(
                 "All passes gave the same output, so every uncertainty would be zero. "
                 "The module needs dropout with 0 < p < 1 that acts in training mode "
