@@ -15,12 +15,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ..tensors import Operator, list_tensors, name_of, named_arguments
 from .operators import RATES, UNIFORM
 
-_BELOW, _ABOVE = {"lt", "le"}, {"gt", "ge"}
+_BELOW = {"lt", "le"}
+_COMPARISONS = _BELOW | {"gt", "ge"}
 _RESHAPES = {"to", "type_as", "view", "unsqueeze", "expand", "expand_as"}
 _LINEAR = _RESHAPES | {"mul", "div", "rsub"}  # these commute with taking a mask's mean
 _BLOCKED = -1e4  # added to an attention score, this erases it
-
 _HALVES = torch.float16, torch.bfloat16
+
 Fill = Literal["mean", 0, 1] | None
 
 
@@ -135,21 +136,22 @@ class Audit(TorchDispatchMode):
         data = [t for t in others if _varies(t)]
         if others and _erases(draw, drawn, name, args):
             draw.erases = True
-        if data and name not in _BELOW | _ABOVE | _RESHAPES:
+        if data and name not in _COMPARISONS | _RESHAPES:
             draw.chooses |= name == "index" or (name == "where" and len(data) > 1)
             self.is_filled_exactly &= name == "mul"
-            if name == "mul" and draw.kept is None:
-                draw.kept = drawn != 0
-            elif name == "mul" and draw.kept is not None:
-                self.blends |= torch.equal(draw.kept, drawn == 0)
+            if name == "mul":
+                if draw.kept is None:
+                    draw.kept = drawn != 0
+                else:
+                    self.blends |= torch.equal(draw.kept, drawn == 0)
             for tensor in outputs:
                 self._made_of.pop(id(tensor), None)  # it was overwritten with data
             return result
-        if name in _BELOW | _ABOVE and not draw.is_thresholded:
+        if name in _COMPARISONS and not draw.is_thresholded:
             result = self._filled_comparison(name, args, result)
         elif outputs:
             self.is_filled_exactly &= name in _LINEAR and outputs[0].is_floating_point()
-        draw.is_thresholded |= name in _BELOW | _ABOVE | {"floor", "round"}
+        draw.is_thresholded |= name in _COMPARISONS | {"floor", "round"}
         draw.is_soft |= name == "sigmoid"
         self._made_of |= {id(t): (draw, t) for t in list_tensors(result)}
         return result
@@ -172,9 +174,8 @@ def _erases(draw: _Draw, drawn: Tensor, name: str, args: tuple) -> bool:
     if name in ("mul", "add", "sub"):
         values = drawn.unique().tolist()
         if name != "mul":
-            return (
-                len(values) == 2 and 0 in values and max(map(abs, values)) >= -_BLOCKED
-            )
+            is_blocking = max(map(abs, values), default=0) >= -_BLOCKED
+            return len(values) == 2 and 0 in values and is_blocking
         if draw.is_soft:
             return 0 <= values[0] < 0.1 * values[-1]
         is_lone = drawn.numel() == 1 and draw.is_thresholded

@@ -147,9 +147,8 @@ class Masks:
     def _all_passes_if_small(self, site: Site, shape: Shape) -> Tensor | None:
         kept, key = self.uniforms.kept, site._replace(shape=shape)
         n_passes = self.uniforms.n_passes
-        if (values := kept.get(key)) is None and math.prod(
-            shape
-        ) * n_passes <= _SMALL_SITE:
+        values = kept.get(key)
+        if values is None and math.prod(shape) * n_passes <= _SMALL_SITE:
             if len(kept) >= _KEPT_SITES:
                 kept.clear()
             values = kept[key] = self._draw_passes(site, shape, n_passes)

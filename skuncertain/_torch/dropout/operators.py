@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..tensors import Operator, name_of, named_arguments
+from ..tensors import Operator, list_tensors, name_of, named_arguments
 from .masks import Shape, Site
 
 # SELU's limit for large negative input, which alpha dropout gives a dropped unit.
@@ -92,7 +92,7 @@ class UpToDropout(FixedDropout):
 
 def _dropout(mode: FixedDropout, func: Operator, a: dict[str, Any]) -> Tensor | None:
     x = a["input"] if "input" in a else a["self"]
-    p, name = a["p"], func.overloadpacket.__name__
+    p, name = a["p"], name_of(func)
     if not a["train"] or p == 0 or x.numel() == 0:
         return None
     shape = (*x.shape[:2], *[1] * (x.ndim - 2)) if "feature" in name else x.shape
@@ -164,9 +164,8 @@ def _attention(mode: FixedDropout, func: Operator, a: dict[str, Any]) -> Tensor 
         weights = (scores + allowed).softmax(-1)
         # Like torch, give zeros to a query that may attend to nothing.
         weights.masked_fill_(allowed.isneginf().all(-1, keepdim=True), 0)
-    return (
-        weights.mul_(mode.dropout_mask(weights, weights.shape, a["dropout_p"])) @ value
-    )
+    weights *= mode.dropout_mask(weights, weights.shape, a["dropout_p"])
+    return weights @ value
 
 
 def _blank(a: dict[str, Any]) -> Tensor:
@@ -176,10 +175,8 @@ def _blank(a: dict[str, Any]) -> Tensor:
         options = {"dtype": out.dtype, "device": out.device}
     if "size" in a:
         return torch.empty(a["size"], **options)
-    like = [
-        a[name] for name in ("self", "mean", "std") if isinstance(a.get(name), Tensor)
-    ]
-    return torch.empty_like(like[0], **options)
+    given = list_tensors([a.get("self"), a.get("mean"), a.get("std")])
+    return torch.empty_like(given[0], **options)
 
 
 def _bernoulli(mode: FixedDropout, func: Operator, a: dict[str, Any]) -> Tensor:

@@ -105,6 +105,9 @@ class Passes:
             found.append(tuple(stack))
             return masks.draw(site, 0)
 
+        def enter(name: str, *args: object) -> None:
+            stack.append(name)
+
         def leave(*args: object) -> None:
             stack.pop()
 
@@ -112,8 +115,8 @@ class Passes:
             board_of(twin).reset(plan.is_on)
             for name, layer in twin.modules["module_"].named_modules():
                 if not isinstance(layer, torch.jit.ScriptModule):
-                    enter = partial(lambda name, *args: stack.append(name), name)
-                    hooks.enter_context(layer.register_forward_pre_hook(enter))
+                    before = partial(enter, name)
+                    hooks.enter_context(layer.register_forward_pre_hook(before))
                     hooks.enter_context(layer.register_forward_hook(leave))
             with torch.inference_mode(), twin.guard(), FixedDropout(draw):
                 batches.forward(twin, batches.take(np.arange(1)), 1)
@@ -129,8 +132,8 @@ class Passes:
 
     def _uniforms(self, batches: Batches | OwnBatches) -> Uniforms:
         """Keep the masks of a few seeds, since wrappers may share a frozen net."""
-        make = batches.kept.get("uniforms") or lru_cache(4)(Uniforms)
-        batches.kept["uniforms"] = make
+        if (make := batches.kept.get("uniforms")) is None:
+            make = batches.kept["uniforms"] = lru_cache(maxsize=4)(Uniforms)
         return make(self._seed, self._n_passes).for_one_call()
 
     def _current_plan(self, batches: Batches | OwnBatches) -> Plan:

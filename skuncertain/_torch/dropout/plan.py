@@ -71,15 +71,14 @@ def make_plan(
     if any(isinstance(layer, torch.jit.ScriptModule) for layer in layers):
         caveats.append(_SCRIPTED)
     found = {s.key: s not in search.off for s in search.with_dropout}
-    tried = frozenset(search.tried)
     return Plan(
-        search.twins,
-        found | verdicts,
-        search.flags_only,
-        only,
-        tried,
-        tuple(caveats),
-        {},
+        twins=search.twins,
+        verdicts=found | verdicts,
+        flags_only=search.flags_only,
+        only=only,
+        tried=frozenset(search.tried),
+        caveats=tuple(caveats),
+        probes={},
     )
 
 
@@ -122,6 +121,7 @@ class _Search:
         self.off, trial = self._drop_needless()
         self.with_dropout = trial.on
         is_settled = bool(verdicts) and not trial.on
+        # Faithful: without dropout, it is evaluation mode. Clean: with no dropout lost.
         self.is_clean = self.is_faithful = is_settled or self._is_identity(self.off)
         if not self.is_faithful:
             trial = self._drop_unfaithful(trial)
@@ -136,9 +136,8 @@ class _Search:
         """Try a pass with these switches off or, for `None`, evaluation mode."""
         audit, before = audit or Audit(), _outside_state()
         output: Tensor | Exception
-        with (self._evaluating if off is None else self.twins).borrow(
-            self._net
-        ) as twin:
+        twins = self._evaluating if off is None else self.twins
+        with twins.borrow(self._net) as twin:
             board = Board() if off is None else board_of(twin)
             board.reset(lambda s: self._verdicts.get(s.key, s not in (off or ())))
             mode = FixedDropout(_draw_both_ways)
@@ -148,9 +147,8 @@ class _Search:
             except Exception as error:
                 output = error
             self.tried.update(board.asked)
-            on = [
-                s for s in board.asked if board.is_on(s) and s.key not in self._verdicts
-            ]
+            undecided = [s for s in board.asked if s.key not in self._verdicts]
+            on = list(filter(board.is_on, undecided))
         return _Trial(output, on, audit, mode.muted_noise, _outside_state() != before)
 
     def _drop_needless(self) -> tuple[Switches, _Trial]:
@@ -164,10 +162,8 @@ class _Search:
         while untried := [switch for switch in best.on if switch not in tried]:
             tried.add(switch := untried[0])
             trial = self._run(off | {switch})
-            if trial.n_dropouts > best.n_dropouts or (
-                (trial.n_dropouts, trial.audit.rates)
-                == (best.n_dropouts, best.audit.rates)
-            ):
+            gain = trial.n_dropouts - best.n_dropouts
+            if gain > 0 or (gain == 0 and trial.audit.rates == best.audit.rates):
                 off, best = off | {switch}, trial
             elif trial.audit.n_masks < best.audit.n_masks and trial.n_dropouts >= 0:
                 self._hand_made.add(switch)
@@ -244,16 +240,15 @@ def _draw_both_ways(site: Site) -> Tensor:
 
 def _reproduces(trial: _Trial, reference: _Trial) -> bool:
     first, second = trial.output, reference.output
-    are_outputs = isinstance(first, Tensor) and isinstance(second, Tensor)
-    tolerance = max(_SAME, 8 * reference.audit.eps)
-    return are_outputs and agree(first, second, tolerance)  # type: ignore[arg-type]
+    if isinstance(first, Exception) or isinstance(second, Exception):
+        return False
+    return agree(first, second, max(_SAME, 8 * reference.audit.eps))
 
 
-def _outside_state() -> tuple[object, ...]:
-    numpy_state = np.random.get_state(legacy=False)["state"]  # noqa: NPY002
-    return random.getstate(), *map(
-        np.ndarray.tobytes, map(np.asarray, numpy_state.values())
-    )
+def _outside_state() -> tuple[object, list[bytes]]:
+    """Return the states of Python's and NumPy's global generators."""
+    state = np.random.get_state(legacy=False)["state"]  # noqa: NPY002
+    return random.getstate(), [np.asarray(part).tobytes() for part in state.values()]
 
 
 def _names(switches: set[Switch] | Switches) -> str:

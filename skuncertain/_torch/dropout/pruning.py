@@ -103,13 +103,13 @@ def _is_fixed_norm(step: Step) -> bool:
     return name_of(step.func) == "batch_norm" and not _arguments(step)["training"]
 
 
-def _as_affine(norm: Step, units: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the scale and shift, as columns, that batch normalisation amounts to."""
+def _as_affine(norm: Step) -> tuple[Tensor, Tensor]:
+    """Return each unit's scale and shift, which batch normalisation amounts to."""
     a = _arguments(norm)
     scale = (a["running_var"] + a["eps"]).rsqrt()
     scale = scale if a["weight"] is None else scale * a["weight"]
     shift = (0 if a["bias"] is None else a["bias"]) - a["running_mean"] * scale
-    return scale[units, None], shift[units, None]
+    return scale, shift
 
 
 class SmallLayer(NamedTuple):
@@ -171,13 +171,11 @@ class Pruner:
         return values.T
 
     def _shrink(self, draw: Draw) -> SmallNet:
-        device = self._source.device
         masks = [
-            torch.ones(weight.shape[1], device=device)
-            if site is None
-            else draw(site)[0]
+            weight.new_ones(weight.shape[1]) if site is None else draw(site)[0]
             for site, weight, *_ in self._layers
-        ] + [torch.ones(len(self._layers[-1].weight), device=device)]
+        ]
+        masks.append(torch.ones_like(self._layers[-1].bias))  # every output is kept
         units = [mask.nonzero()[:, 0] for mask in masks]
         if self._whole is not None:
             units[0] = (masks[0] == 0).nonzero()[:, 0]
@@ -215,16 +213,14 @@ def _fold(layer: Layer) -> Any:
     site, weight, bias, after = layer
     bias = weight.new_zeros(len(weight)) + (0 if bias is None else bias)
     if after and _is_fixed_norm(after[0]):
-        scale, shift = _as_affine(
-            after[0], torch.arange(len(weight), device=weight.device)
-        )
-        return Layer(site, weight * scale, bias * scale[:, 0] + shift[:, 0], after[1:])
+        scale, shift = _as_affine(after[0])
+        return Layer(site, weight * scale[:, None], bias * scale + shift, after[1:])
     return Layer(site, weight, bias, after)
 
 
 def _on_units(step: Step, units: Tensor) -> Callable[[Tensor], Tensor]:
     if _is_fixed_norm(step):
-        scale, shift = _as_affine(step, units)
+        scale, shift = (values[units, None] for values in _as_affine(step))
         return lambda values: torch.addcmul(shift, values, scale, out=values)
     in_place: Any = getattr(torch.ops.aten, name_of(step.func) + "_", step.func)
     return lambda values: in_place(values, *step.args[1:], **step.kwargs)

@@ -143,8 +143,8 @@ class Runner:
             and reproduces(lambda: self._tile(batch, 1, shapes, 2)[1])
         )
         worth = tape.replay_cost / max(tape.shared_cost, 1) if can_tile else 0
-        width, sizes = expected.shape[1], (tape.n_values, tape.largest)
-        return _Probe(shapes, width, *sizes, worth, can_replay, can_prune)
+        width, n_values, largest = expected.shape[1], tape.n_values, tape.largest
+        return _Probe(shapes, width, n_values, largest, worth, can_replay, can_prune)
 
     def _replay_second(self, batch: Batch, masks: Masks, tape: Tape) -> Tensor:
         tape.finish(self._forward(batch, masks, 0, tape)[0])
@@ -220,7 +220,8 @@ class Runner:
         tape.finish(output)
         yield output
         prunes = self._probe.can_prune and self._batches.n_rows >= _ROWS_WORTH_PRUNING
-        if chain := find_chain(tape) if prunes else None:
+        chain = find_chain(tape) if prunes else None
+        if chain is not None:
             self._pruner.start(chain)
             if is_whole_pass(chain, tape) and not self._has_hooks():
                 self._whole_chain = chain
@@ -231,9 +232,8 @@ class Runner:
                 yield _prune(self._pruner, chain, tape, masks, index)
 
     def _has_hooks(self) -> bool:
-        return any(
-            m._forward_hooks or m._forward_pre_hooks for m in self._twin.layers()
-        )
+        layers = self._twin.layers()
+        return any(layer._forward_hooks or layer._forward_pre_hooks for layer in layers)
 
     def _resume_chain(self, batch: Batch, masks: Masks) -> Chain | None:
         """Run only as far as the first mask, if a known chain is the rest."""
@@ -280,7 +280,8 @@ class Runner:
 def _prune_second(tape: Tape, masks: Masks) -> Tensor:
     if (chain := find_chain(tape)) is None:
         raise CannotReplay
-    (pruner := Pruner()).start(chain)
+    pruner = Pruner()
+    pruner.start(chain)
     return _prune(pruner, chain, tape, masks, 1)
 
 

@@ -35,9 +35,8 @@ class Switch:
 def _switch_at(code: CodeType, line: int) -> Switch:
     checksum = zlib.crc32(code.co_code + repr(code.co_names).encode())
     key = f"{code.co_qualname}:{line - code.co_firstlineno}:{checksum}"
-    return Switch(
-        key, f"{code.co_qualname} ({Path(code.co_filename).name}, line {line})"
-    )
+    place = f"{code.co_qualname} ({Path(code.co_filename).name}, line {line})"
+    return Switch(key, place)
 
 
 class Board:
@@ -74,9 +73,7 @@ def install_switches(twin: Twin, flags_only: bool, only: Patterns | None) -> Non
     flags = [layer.training for layer in layers]
     if only is not None:
         chosen = layers_within(twin.modules["module_"], only)
-        flags = [
-            flag and layer in chosen for layer, flag in zip(layers, flags, strict=True)
-        ]
+        flags = [layer.training and layer in chosen for layer in layers]
         for layer in chosen:
             if isinstance(layer, nn.Dropout | nn.MultiheadAttention):
                 # A hook keeps a transformer layer around it off its fused path.
@@ -87,10 +84,9 @@ def install_switches(twin: Twin, flags_only: bool, only: Patterns | None) -> Non
     for layer, flag in zip(layers, flags, strict=True):
         vars(layer)[_BOARD] = board
         # Normalisation would fail its trial, and TorchScript's reads are out of sight.
-        is_spared = isinstance(layer, torch.jit.ScriptModule) or hasattr(
-            layer, "track_running_stats"
-        )
-        layer.training = flag and not is_spared
+        is_norm = hasattr(layer, "track_running_stats")
+        is_scripted = isinstance(layer, torch.jit.ScriptModule)
+        layer.training = flag and not is_norm and not is_scripted
         if layer.training and vars(layer).pop("training", False):
             vars(layer)["_buffers"] = _Answering(layer._buffers, board)
         if isinstance(layer, nn.TransformerEncoder):
@@ -121,7 +117,7 @@ class _Answering(dict):
         while caller.f_code.co_name in _LOOKUPS:
             caller = caller.f_back
         switch, asked = _switch_at(caller.f_code, caller.f_lineno), self._board.asked
-        asked[switch] = asked.pop(switch, None)
+        asked[switch] = asked.pop(switch, None)  # this moves it to the end
         return self._board.is_on(switch)
 
 
