@@ -4,7 +4,6 @@
 calling the original's layers.
 """
 
-import copy
 from contextlib import suppress
 from functools import partial
 from types import CellType, FunctionType, MethodType
@@ -23,9 +22,8 @@ def rebind(copied: object, copies: dict[int, Any]) -> None:
         if isinstance(holder, dict | list) and not is_bulk(holder):
             items = holder.items() if isinstance(holder, dict) else enumerate(holder)
             for key, item in list(items):
-                if isinstance(item, FunctionType | MethodType | partial | tuple) and (
-                    (rebound := rebinder.visit(item)) is not item
-                ):
+                may_bind = isinstance(item, FunctionType | MethodType | partial | tuple)
+                if may_bind and (rebound := rebinder.visit(item)) is not item:
                     holder[key] = rebound
 
 
@@ -91,7 +89,7 @@ class _Rebinder:
             function.__code__, scope, function.__name__, new_defaults[0], cells
         )
         rebuilt.__kwdefaults__ = new_defaults[1]
-        rebuilt.__dict__ = copy.copy(function.__dict__)
+        rebuilt.__dict__ = dict(function.__dict__)
         return rebuilt
 
     def _visit_cell(self, cell: CellType) -> CellType:

@@ -70,15 +70,10 @@ class Snapshot:
         self._lists = [value for value in small if isinstance(value, list | set)]
         self._arrays = [value for value in small if isinstance(value, np.ndarray)]
         self._tensors = [value for value in small if isinstance(value, Tensor)]
-        self._weights = [
-            value
-            for value in contents
-            if isinstance(value, Tensor)
-            and is_bulk(value)
-            and not nn.parameter.is_lazy(value)
-        ]
-        self._located = [weight for weight in self._weights if is_dense(weight)]
-        self._versioned = [w for w in self._weights if not w.is_inference()]
+        bulk = [v for v in contents if isinstance(v, Tensor) and is_bulk(v)]
+        weights = [tensor for tensor in bulk if not nn.parameter.is_lazy(tensor)]
+        self._located = [weight for weight in weights if is_dense(weight)]
+        self._versioned = [weight for weight in weights if not weight.is_inference()]
         self._kept_figures, self._kept_items = self._figures(), list(self._items())
         self._kept_tensors = [tensor.detach().clone() for tensor in self._tensors]
 

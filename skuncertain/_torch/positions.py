@@ -21,17 +21,18 @@ def restrict_positions(net: Net, rows: Array, n_rows: int) -> None:
         raise ValueError(f"The net's dataset is an instance, {_REMEDY}.")
 
     splits_again = bool(net.train_split) and outside_rows(net.train_split) is None
-    for loader in ("iterator_train", "iterator_valid")[: 1 + splits_again]:
-        for option in ("sampler", "batch_sampler"):
-            sampler = getattr(net, f"{loader}__{option}", None)
+    for loader in ["train", "valid"] if splits_again else ["train"]:
+        for kind in ("sampler", "batch_sampler"):
+            option = f"iterator_{loader}__{kind}"
+            sampler = getattr(net, option, None)
             if sampler is None:
                 continue
             is_weighted = type(sampler) is WeightedRandomSampler
             if splits_again or not is_weighted or len(sampler.weights) != n_rows:
                 raise ValueError(
-                    f"The net has {loader}__{option}={type(sampler).__name__}, "
-                    f"{_REMEDY}, or use a WeightedRandomSampler with one weight a row "
-                    "and train_split=None."
+                    f"The net has {option}={type(sampler).__name__}, {_REMEDY}, or use "
+                    "a WeightedRandomSampler with one weight a row and "
+                    "train_split=None."
                 )
             sampler.weights = sampler.weights[rows]
             sampler.num_samples = max(1, sampler.num_samples * len(rows) // n_rows)

@@ -68,9 +68,8 @@ class _Collator(NamedTuple):
         rows = [item.row for item in items]
         inputs, given, *_ = as_pair(self.collate(rows[:]))
         labels = torch.from_numpy(np.array([item.label for item in items]))
-        if self.collate is not data.default_collate and not keeps_order(
-            self.collate, rows
-        ):
+        is_stock = self.collate is data.default_collate
+        if not is_stock and not keeps_order(self.collate, rows):
             labels = labels[self._order_of(given, rows, labels)]
         return cast_batch(inputs, self.dtypes), labels
 

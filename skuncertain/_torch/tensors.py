@@ -24,7 +24,7 @@ def map_tensors(func: Callable[[Any], Any], value: Any, kind: Any = Tensor) -> A
         if hasattr(value, "_fields"):
             return type(value)(*items)
         return items if isinstance(value, list) else tuple(items)
-    if value is not None and isinstance(value, Mapping):
+    if value is not None and isinstance(value, Mapping):  # the second test is slow
         return {key: map_tensors(func, item, kind) for key, item in value.items()}
     return value
 
@@ -43,8 +43,8 @@ def list_tensors(value: object, kind: Any = Tensor) -> list[Any]:
 def as_tensor(array: Any, dtype: torch.dtype | None = None) -> Tensor:
     """Return a dense tensor, which may share the array's memory."""
     if not isinstance(array, Tensor):
-        is_dense = isinstance(array, np.ndarray)
-        array = torch.from_numpy(shareable(array if is_dense else array.toarray()))
+        dense = array if isinstance(array, np.ndarray) else array.toarray()
+        array = torch.from_numpy(shareable(dense))
     return array if dtype in (None, array.dtype) else array.to(dtype)
 
 
@@ -52,11 +52,8 @@ def shareable(array: np.ndarray, dtype: Any = None) -> np.ndarray:
     """Return the array, or a copy if torch could not share its memory."""
     array = np.asarray(array, dtype, order="C")
     # One row of a reversed table counts as contiguous.
-    return (
-        array
-        if array.flags.writeable and min(array.strides, default=0) >= 0
-        else array.copy()
-    )
+    is_reversed = min(array.strides, default=0) < 0
+    return array.copy() if is_reversed or not array.flags.writeable else array
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -93,9 +90,7 @@ def named_arguments(func: Operator, args: tuple, kwargs: dict) -> dict[str, Any]
 
 @cache
 def _defaults(func: Operator) -> dict[str, Any]:
-    return {
-        argument.name: argument.default_value for argument in func._schema.arguments
-    }
+    return {a.name: a.default_value for a in func._schema.arguments}
 
 
 def written_by(func: Operator, args: tuple, kwargs: dict) -> list[Tensor]:

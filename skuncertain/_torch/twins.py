@@ -19,8 +19,6 @@ from .closures import rebind
 from .contents import Snapshot, is_bulk, reachable
 from .tensors import Operator, memory_of, written_by
 
-Prepare = Callable[["Twin"], object]
-
 
 def uncompiled(module: Any) -> Any:
     """Return what `torch.compile` wrapped."""
@@ -160,7 +158,7 @@ class _CopyOnWrite(TorchDispatchMode):
 class Twins:
     """Lends twins that were prepared in one way, each to one call at a time."""
 
-    def __init__(self, prepare: Prepare) -> None:
+    def __init__(self, prepare: Callable[[Twin], object]) -> None:
         self._prepare = prepare
         self._idle: list[Twin] = []
 

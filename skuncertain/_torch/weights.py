@@ -7,6 +7,7 @@ import torch
 from sklearn.base import clone
 from skorch.callbacks import ParamMapper
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from .._seeding import seeded
 from .._typing import Net
@@ -19,7 +20,8 @@ def redraw_weights(net: Net, seed: int, only: Patterns | None) -> None:
         return
     with seeded(seed, {weight.device for weight in net.module.parameters()}):
         layers = _layers_to_reset(net)
-        layers &= layers if only is None else layers_within(net.module, only)
+        if only is not None:
+            layers &= layers_within(net.module, only)
         # Children first, as in a constructor: a parent may redraw what they drew.
         net.module.apply(lambda layer: _reset(layer) if layer in layers else None)
 
@@ -45,39 +47,41 @@ def check_reset(net: Net, only: Patterns | None, warns_of_erasing: bool) -> None
             )
     if not is_instance or only is not None:
         return
-    redrawn = clone(net)
-    for weight in redrawn.module.parameters():
-        if weight.is_floating_point() and not nn.parameter.is_lazy(weight):
-            weight.data = torch.full_like(weight, torch.nan)
-    redraw_weights(redrawn, 0, None)
-    after, trained = dict(redrawn.module.named_parameters()), _trained_names(net)
-    kept: list[str] = []
-    erased: list[str] = []
-    for name, weight in net.module.named_parameters():
-        if name not in trained or nn.parameter.is_lazy(weight) or _is_constant(weight):
-            continue
-        if after[name].isnan().any():
-            kept.append(name)
-        elif (
-            warns_of_erasing
-            and not erased
-            and _looks_trained(weight.detach(), name, after)
-        ):
-            erased.append(name)
+    after, trained = _redraw_blank(net), _trained_names(net)
+    varied = {
+        name: weight.detach()
+        for name, weight in net.module.named_parameters()
+        if name in trained and not (is_lazy(weight) or _is_constant(weight))
+    }
+    kept = [name for name in varied if after[name].isnan().any()]
     if kept:
         warnings.warn(
             f"Every member starts with the same {kept[:5]}, since no reset_parameters "
             "method redraws them. Give the net the module's class, not an instance.",
             stacklevel=2,
         )
-    if erased:
-        warnings.warn(
-            f"The module's weights, such as {erased[0]}, look pretrained, and each "
-            "member redraws them. Name the layers to redraw, as in reset=['head'], or "
-            "freeze the rest with requires_grad_(False). "
-            "reset='all' silences this.",
-            stacklevel=2,
-        )
+    if not warns_of_erasing:
+        return
+    for name, weight in varied.items():
+        if name not in kept and _looks_trained(weight, name, after):
+            warnings.warn(
+                f"The module's weights, such as {name}, look pretrained, and each "
+                "member redraws them. Name the layers to redraw, as in reset=['head'], "
+                "or freeze the rest with requires_grad_(False). reset='all' silences "
+                "this.",
+                stacklevel=2,
+            )
+            break
+
+
+def _redraw_blank(net: Net) -> dict[str, Tensor]:
+    """Return the weights that redrawing gives, with NaN wherever it does not reach."""
+    blank = clone(net)
+    for weight in blank.module.parameters():
+        if weight.is_floating_point() and not is_lazy(weight):
+            weight.data = torch.full_like(weight, torch.nan)
+    redraw_weights(blank, 0, None)
+    return dict(blank.module.named_parameters())
 
 
 def _trained_names(net: Net) -> set[str]:
