@@ -34,17 +34,13 @@ def fit_linear(
     """Return the `coef` and `intercept` that minimise the penalised log loss."""
     n_rows, n_classes = x.shape
     shape, true = penalty.coef.shape, (np.arange(n_rows), y)
-    weights = weights / weights.sum()
+    is_matrix, weights = len(shape) == 2, weights / weights.sum()
     ridge = np.append(penalty.coef, np.full(n_classes, penalty.intercept))
 
     def pull_back(by_logit: Array, inputs: Array) -> Array:
         """Turn derivatives by each logit into derivatives by each parameter."""
-        by_coef = np.einsum(
-            "nk,nj->kj" if len(shape) == 2 else "nk,nk->k",
-            by_logit,
-            inputs,
-            optimize=True,
-        )
+        subscripts = "nk,nj->kj" if is_matrix else "nk,nk->k"
+        by_coef = np.einsum(subscripts, by_logit, inputs, optimize=True)
         return np.append(by_coef, by_logit.sum(axis=0))
 
     # L-BFGS takes fewer steps if each parameter's unit gives it the same curvature.
@@ -79,4 +75,4 @@ def fit_linear(
             stacklevel=2,
         )
     change, intercept = unpack(result.x * unit)
-    return change + (np.eye(n_classes) if len(shape) == 2 else 1), intercept
+    return change + (np.eye(n_classes) if is_matrix else 1), intercept

@@ -174,9 +174,8 @@ class TemperatureScaling(BaseScaling):
         size = min(len(y), max(2**16 // logits.shape[1], 200))
         rows = np.random.default_rng(0).choice(len(y), size, replace=False)
         proba = np.exp(self._log_proba(logits[rows].astype(float)))
-        if weights[rows].any() and (
-            bias := describe_bias(proba, y[rows], weights[rows], self.classes_)
-        ):
+        y, weights = y[rows], weights[rows]
+        if weights.any() and (bias := describe_bias(proba, y, weights, self.classes_)):
             warnings.warn(
                 f"{bias} A temperature cannot mend such a bias, which class weights or "
                 "resampling leave. Use MatrixCalibratedClassifier, or MatrixScaling "
@@ -268,9 +267,8 @@ class MatrixScaling(BaseScaling):
 
     def _scale(self, logits: Array) -> Array:
         if logits.shape[1] == 2:
-            return two_columns(
-                apply_linear(np.diff(logits), self.coef_, self.intercept_)
-            )
+            logit = apply_linear(np.diff(logits), self.coef_, self.intercept_)
+            return two_columns(logit)
         x = smoothed_log_proba(logits / self.temperature_, self.smoothing_)
         return apply_linear(x, self.coef_, self.intercept_)
 

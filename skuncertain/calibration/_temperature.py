@@ -106,11 +106,10 @@ def _solve(
         b = math.exp(log_b)
         expected, variance = _moments(blocks, b)
         excess = math.log(max(expected, 1e-300)) - math.log(b * observed)
-        step = (
-            excess * expected / variance
-            if variance > 0
-            else math.copysign(math.inf, excess)
-        )
+        if variance > 0:
+            step = excess * expected / variance
+        else:
+            step = math.copysign(math.inf, excess)
         if abs(step) < precision:
             return log_b + step
         low, high = (log_b, high) if excess > 0 else (low, log_b)
