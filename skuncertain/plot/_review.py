@@ -17,15 +17,16 @@ def is_thresholded(model: Description, measure: Measure) -> bool:
 def named_thresholds(selective: Any) -> float | dict[str, float]:
     """Return the one threshold, or each under its subgroup and predicted class."""
     threshold = selective.threshold_
-    if not isinstance(threshold, Mapping) and np.ndim(threshold) == 0:
+    has_groups = isinstance(threshold, Mapping)
+    if not has_groups and np.ndim(threshold) == 0:
         return float(threshold)
-    groups = threshold if isinstance(threshold, Mapping) else {None: threshold}
+    groups = threshold if has_groups else {None: threshold}
     named = {}
     for group, values in groups.items():
         if np.ndim(values) == 0:
             named[str(group)] = float(values)
             continue
-        prefix = f"{group}, " if groups is threshold else ""
+        prefix = f"{group}, " if has_groups else ""
         for label, value in zip(selective.classes_, values, strict=True):
             named[f"{prefix}predicted {label}"] = float(value)
     return named

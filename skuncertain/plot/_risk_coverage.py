@@ -94,14 +94,10 @@ class RiskCoverageDisplay:
 
         accuracy = 1 - self.risk[-1]
         coverage = np.linspace(max(accuracy, 1e-9), 1, 50)
-        (self.oracle_,) = ax.plot(
-            [0, *coverage],
-            [0, *1 - accuracy / coverage],
-            "--",
-            color=self.line_.get_color(),
-            lw=1,
-        )
-        self._mark_review(self.line_.get_color())
+        oracle = [0, *coverage], [0, *(1 - accuracy / coverage)]
+        color = self.line_.get_color()
+        (self.oracle_,) = ax.plot(*oracle, "--", color=color, lw=1)
+        self._mark_review(color)
         ax.set(xlabel="Share of rows accepted", ylabel="Error rate of accepted rows")
         n_entries = len(ax.legend(loc="upper left", fontsize="small").texts)
         if n_entries > 4:  # a long legend needs room above the curves
@@ -113,18 +109,12 @@ class RiskCoverageDisplay:
         self.operating_point_ = self.max_error_ = None
         if self.operating_point is not None:
             share, error = self.operating_point
-            result = (
-                f"{share:.1%} accepted, {error:.1%} wrong" if share else "none accepted"
-            )
+            result = f"{share:.1%} accepted, {error:.1%} wrong"
+            if not share:
+                error, result = 0, "none accepted"
+            style = {"color": color, "mec": "k", "ms": 8, "zorder": 3}
             (self.operating_point_,) = self.ax_.plot(
-                share,
-                error if share else 0,
-                "D",
-                color=color,
-                mec="k",
-                ms=8,
-                zorder=3,
-                label=f"Threshold: {result}",
+                share, error, "D", label=f"Threshold: {result}", **style
             )
         if self.max_error is not None:
             label = f"Promise: at most {100 * self.max_error:.3g}% wrong"
@@ -172,9 +162,8 @@ class RiskCoverageDisplay:
         area = aurc(*rows, sample_weight=sample_weight)
         point = None
         if accepted is not None:
-            point = _operating_point(
-                find_errors(y_true, y_pred), accepted, sample_weight
-            )
+            wrong = find_errors(y_true, y_pred)
+            point = _operating_point(wrong, accepted, sample_weight)
         display = cls(
             coverage=coverage,
             risk=risk,

@@ -16,7 +16,10 @@ from ._axes import Axes, as_typed, get_axes, probability_label
 from ._review import is_thresholded, named_thresholds
 
 _DASHES = ["--", ":", "-.", "-"]  # more thresholds than these go unnamed
-_LARGEST = float(np.finfo(float).max)  # as a threshold, it accepts each familiar row
+_UNNAMED = {"color": "k", "lw": 0.8, "ls": "--"}
+# Thresholds that no line can show, and what they accept.
+_LARGEST = float(np.finfo(float).max)
+_OFF_THE_AXIS = {-np.inf: "none", _LARGEST: "all familiar rows", np.inf: "all"}
 
 
 class UncertaintyDisplay:
@@ -88,13 +91,13 @@ class UncertaintyDisplay:
         beyond = finite.max() + (np.ptp(finite) / 10 or 1) if len(finite) else 1
         self._shown = np.minimum(self.uncertainty, beyond)
         draw = self._histogram if kind == "histogram" else self._scatter
-        self.right_, self.wrong_ = (
-            draw(rows, {"color": color, "label": f"{word} ({rows.sum():,})"} | kwargs)
-            for rows, word, color in [
-                (self.correct, "Right", "C0"),
-                (~self.correct, "Wrong", "C1"),
-            ]
-        )
+
+        def draw_group(rows: Array, word: str, color: str) -> Any:
+            style = {"color": color, "label": f"{word} ({rows.sum():,})"} | kwargs
+            return draw(rows, style)
+
+        self.right_ = draw_group(self.correct, "Right", "C0")
+        self.wrong_ = draw_group(~self.correct, "Wrong", "C1")
         name = "Uncertainty" if self.name is None else as_typed(self.name)
         if kind == "histogram":
             ax.set(xlabel=name, ylabel="Rows", yscale="log")
@@ -117,31 +120,26 @@ class UncertaintyDisplay:
         if self.threshold is None:
             return []
         if isinstance(self.threshold, Mapping):
-            named = [
-                (f"Threshold, {as_typed(k)}", v) for k, v in self.threshold.items()
-            ]
+            names = [f"Threshold, {as_typed(key)}" for key in self.threshold]
+            values = list(self.threshold.values())
         else:
-            named = [("Threshold", self.threshold)]
-        words = {-np.inf: "none", _LARGEST: "all familiar rows", np.inf: "all"}
+            names, values = ["Threshold"], [self.threshold]
         draw = self.ax_.axvline if kind == "histogram" else self.ax_.axhline
-        lines = []
-        for i, (name, value) in enumerate(named):
-            style: dict[str, Any] = {"color": "k", "lw": 0.8, "ls": "--"}
-            if len(named) <= len(_DASHES):
-                limit = words.get(value, f"up to {value:.3g}")
-                style |= {
-                    "lw": 1.5,
-                    "ls": _DASHES[i],
-                    "label": f"{name}: accept {limit}",
-                }
-            if value in words:
+        are_named, lines = len(values) <= len(_DASHES), []
+        for i, value in enumerate(values):
+            style = _UNNAMED
+            if are_named:
+                limit = _OFF_THE_AXIS.get(value, f"up to {value:.3g}")
+                label = f"{names[i]}: accept {limit}"
+                style = style | {"lw": 1.5, "ls": _DASHES[i], "label": label}
+            if value in _OFF_THE_AXIS:
                 lines += self.ax_.plot([], [], **style | {"ls": "none"})
             else:
                 lines.append(draw(value, **style))
-        if len(named) > len(_DASHES):
-            closed = sum(value == -np.inf for _, value in named)
+        if not are_named:
+            closed = values.count(-np.inf)
             note = f", of which {closed} accept none" if closed else ""
-            self.ax_.plot([], [], **style, label=f"{len(named)} thresholds{note}")
+            self.ax_.plot([], [], **_UNNAMED, label=f"{len(values)} thresholds{note}")
         return lines
 
     def _name_unfamiliar(self, kind: str, position: float) -> None:
