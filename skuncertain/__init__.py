@@ -1,5 +1,6 @@
 """Calibrated probabilities and per-row uncertainty for skorch classifiers."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from ._from_torch import from_torch
@@ -18,6 +19,7 @@ from .shift._priors import PriorShiftClassifier
 
 if TYPE_CHECKING:
     from ._torch.mlp import MLPNet
+    from ._torch.tabular.net import TabularNet
 
 __version__ = "0.1.0"
 
@@ -30,6 +32,7 @@ __all__ = [
     "NoveltyAwareClassifier",
     "PriorShiftClassifier",
     "SelectiveClassifier",
+    "TabularNet",
     "TemperatureCalibratedClassifier",
     "drift_test",
     "from_torch",
@@ -37,15 +40,15 @@ __all__ = [
     "predict_uncertainty",
 ]
 
+_NETS = {"MLPNet": "._torch.mlp", "TabularNet": "._torch.tabular.net"}
+
 
 def __getattr__(name: str) -> type:
     """Import torch only for those who ask for a net."""
-    if name != "MLPNet":
+    if name not in _NETS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from ._torch.mlp import MLPNet
-
-    globals()[name] = MLPNet
-    return MLPNet
+    globals()[name] = net = getattr(import_module(_NETS[name], __name__), name)
+    return net
 
 
 def __dir__() -> list[str]:

@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ._arrays.blocks import Block, Reducer, collect, samples_by_row, score_named
 from ._arrays.containers import is_dataset
-from ._arrays.labels import as_labels, check_label_count, distinct
+from ._arrays.labels import as_labels, check_label_count, check_two_classes
 from ._arrays.logits import OUTPUTS
 from ._arrays.measures import reducer_of
 from ._arrays.rows import (
@@ -153,8 +153,8 @@ class BaseWrapper(Wrapper, ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             return X, None
         y = as_labels(dataset_targets(X) if y is None and is_dataset(X) else y)
         check_label_count(y, count_rows(X))
-        if not template.is_trained and len(distinct(y)) < 2:
-            raise ValueError("y has only one class; a classifier needs two or more.")
+        if not template.is_trained:
+            check_two_classes(y)
         return X, y
 
     def predict(self, X: Data) -> Array:
@@ -228,7 +228,7 @@ class BaseWrapper(Wrapper, ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         lambda self: self._is_sampler or describe(self._members()[0]).has_samples
     )
     def sample_proba(self, X: Data) -> Array:
-        """Return the probabilities of each pass, before any calibration.
+        """Return the probabilities of each pass, before calibration or prior shift.
 
         Parameters
         ----------
@@ -258,9 +258,8 @@ class BaseWrapper(Wrapper, ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
     ) -> Iterator[Block]:
         """Check X's columns, and `read` the inner model."""
         self._check_fitted()
-        inner = describe(self._members()[0])
-        source = getattr(self, "_source", None) or released_source(inner)
-        reader = Reader(inner, self._column_labels, self.output_, source)
+        reader = self._reader()
+        inner = reader.description
         # A plain net checks neither the names of its columns nor their number.
         is_bare = inner.is_plain_net and not inner.transformers
         is_ours_to_check = is_bare and hasattr(self, "n_features_in_")
@@ -275,6 +274,12 @@ class BaseWrapper(Wrapper, ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             if is_ours_to_check and is_table(X):
                 validate_data(self, X, reset=False, skip_check_array=True)
             raise
+
+    def _reader(self) -> Reader:
+        """Return the reader of the fitted estimator, or of the first of several."""
+        inner = describe(self._members()[0])
+        source = getattr(self, "_source", None) or released_source(inner)
+        return Reader(inner, self._column_labels, self.output_, source)
 
     def _check_fitted(self) -> None:
         if not self.__sklearn_is_fitted__():  # scikit-learn's check builds all the tags

@@ -1,8 +1,9 @@
 """Small nets and data for the tests."""
 
 import numpy as np
+import pandas as pd
 import torch
-from scipy.special import softmax
+from scipy.special import expit, softmax
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.frozen import FrozenEstimator
 from skorch import NeuralNetBinaryClassifier, NeuralNetClassifier
@@ -16,6 +17,7 @@ from skuncertain import (
     NoveltyAwareClassifier,
     PriorShiftClassifier,
     SelectiveClassifier,
+    TabularNet,
     TemperatureCalibratedClassifier,
 )
 
@@ -109,3 +111,33 @@ def state_of(module):
 def global_generators():
     numpy_state = np.random.get_state()  # noqa: NPY002
     return torch.get_rng_state().tolist(), numpy_state[1].tolist(), numpy_state[2]
+
+
+def raw_table(n_rows=600, seed=0):
+    """A frame with every kind of column, its labels, and their true probabilities."""
+    rng = np.random.default_rng(seed)
+    income, shop = rng.lognormal(8, 1, n_rows), rng.integers(40, size=n_rows)
+    job = rng.choice(np.array(["cook", "clerk", "nurse", None]), n_rows)
+    is_hidden, owner = rng.random((2, n_rows)) < 0.3
+    X = pd.DataFrame(
+        {
+            "age": rng.integers(18, 80, n_rows),
+            "income": np.where(is_hidden, np.nan, income),
+            "job": job,
+            "shop": [f"shop {number}" for number in shop],
+            "region": pd.Categorical(rng.integers(1, 4, n_rows)),
+            "owner": owner,
+            "constant": 1.0,
+            "id": [f"{seed}-{row}" for row in range(n_rows)],
+        }
+    )
+    logit = (
+        2.0 * (X["age"] < 30) + 1.5 * is_hidden + 2 * (shop < 10) - 2 * (job == "cook")
+    )
+    risk = expit(logit.to_numpy() - 1)
+    return X, np.where(rng.random(n_rows) < risk, "late", "good"), risk
+
+
+def tabular_net(**params):
+    quick = {"n_members": 3, "module__hidden": 16, "max_epochs": 4, "lr": 0.02}
+    return TabularNet(**quick | params)

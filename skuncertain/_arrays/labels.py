@@ -62,6 +62,13 @@ def check_label_count(y: Array, n_rows: int) -> None:
         )
 
 
+def check_two_classes(y: Array) -> Array:
+    """Return the distinct labels, and refuse fewer than two."""
+    if len(classes := distinct(y)) < 2:
+        raise ValueError("y has only one class; a classifier needs two or more.")
+    return classes
+
+
 def check_label_list(labels: Data, name: str = "labels") -> Array:
     """Return the labels that a user gave to the columns, in their order."""
     labels = as_labels(labels, name)

@@ -78,6 +78,10 @@ def count_effective_rows(weights: Array) -> float:
     return total if are_counts(weights) else 1 / float(np.square(weights / total).sum())
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
 def import_optional(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or name the extra that installs it."""
     try:

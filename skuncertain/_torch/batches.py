@@ -25,7 +25,7 @@ from .inputs import (
     likeliest_dtypes,
     overrides,
 )
-from .mlp import MLPNet
+from .table_net import TableNet
 from .tensors import ARRAYS, Batch, agree, as_tensor, list_tensors, map_tensors
 from .twins import Kept, Twin, kept_for, shallow_copy
 
@@ -94,7 +94,7 @@ def batch_size_of(net: Net) -> int:
 
 def cast_for(net: Net, X: Data) -> Data:
     """Cast X as a whole, for the methods of a trained net."""
-    if isinstance(net, MLPNet):
+    if isinstance(net, TableNet):
         return X
     return cast_whole(net, X, lambda inputs: _try(net, kept_for(net), (inputs, None)))
 
@@ -113,9 +113,9 @@ class Batches:
 
     def __init__(self, net: Net, X: Data) -> None:
         self.net, self.kept, self.size = net, kept_for(net), batch_size_of(net)
-        if isinstance(net, MLPNet) and not is_dataset(X):
+        if isinstance(net, TableNet) and not is_dataset(X):
             is_stock = has_stock_collation(net) and not overrides(
-                net, "get_dataset", "get_iterator", base=MLPNet
+                net, "get_dataset", "get_iterator", base=TableNet
             )
             X = net._as_floats(X) if is_stock else X
         else:
@@ -164,7 +164,7 @@ class Batches:
         return run_groups(run, self.take, groups)
 
     def _cast(self, batch: Batch) -> Batch:
-        if isinstance(self.net, MLPNet):  # its module casts
+        if isinstance(self.net, TableNet):  # its module casts
             return batch
         inputs, *rest = batch
         names = tuple(inputs) if isinstance(inputs, Mapping) else ()

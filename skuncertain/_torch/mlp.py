@@ -7,8 +7,7 @@ import paths.
 import copy
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any, Self
 
@@ -16,25 +15,20 @@ import numpy as np
 import torch
 from scipy import sparse
 from sklearn.preprocessing import StandardScaler
-from sklearn.utils import Tags, check_array, check_consistent_length, check_scalar
+from sklearn.utils import check_array, check_consistent_length, check_scalar
 from sklearn.utils.validation import validate_data
-from skorch import NeuralNetClassifier
 from skorch.callbacks import Callback
-from skorch.dataset import Dataset
-from skorch.utils import data_from_dataset
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import Subset
 
-from .._arrays.containers import is_dataset, to_host
-from .._arrays.labels import as_labels, check_label_list, distinct, encode
+from .._arrays.containers import to_host
+from .._arrays.labels import encode
 from .._arrays.rows import has_fitted_columns
 from .._arrays.splits import stratified_holdout
-from .._seeding import draw_seed, seeded
 from .._typing import Array, Data, Net, RandomState
-from .numbering import numbered
+from .table_net import SMALL_TABLE, TableNet
 from .tensors import as_tensor
 
-_SMALL_TABLE = 200
 _FAR = 1e4  # a mean of this many scales leaves float32 three digits of a column
 
 
@@ -77,29 +71,9 @@ class MLP(nn.Module):
         return self.layers(scaled)
 
 
-class TableLoader:
-    """Slice whole batches from a table; torch's loader fetches each row alone."""
-
-    def __init__(self, dataset: Any, batch_size: int, shuffle: bool = False) -> None:
-        self.X, self.y = data_from_dataset(dataset)
-        self.batch_size = batch_size
-        self.shuffle = shuffle
-
-    def __len__(self) -> int:
-        return math.ceil(self.X.shape[0] / self.batch_size)
-
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor | None]]:
-        arrange = torch.randperm if self.shuffle else torch.arange
-        order = arrange(self.X.shape[0], device="cpu")
-        # Equal parts, so that no step rests on a handful of leftover rows.
-        for rows in np.array_split(order.numpy(), len(self)):
-            y = None if self.y is None else as_tensor(self.y[rows])
-            yield as_tensor(self.X[rows]), y
-
-
 def validation_split(dataset: Any, y: Array) -> tuple[Any, Any]:
     """Hold out a tenth of the rows, unless that would be too few to steer by."""
-    if len(y) < _SMALL_TABLE:
+    if len(y) < SMALL_TABLE:
         return dataset, None
     rng = np.random.RandomState(int(torch.randint(2**31, (), device="cpu")))
     train, valid = stratified_holdout(y, 0.1, rng)
@@ -143,7 +117,7 @@ def _scales(X: Any) -> tuple[Array, Array]:
     return scaler.mean_, np.maximum(scaler.scale_, span / 10)
 
 
-class MLPNet(NeuralNetClassifier):
+class MLPNet(TableNet):
     """A dropout MLP for tables, which sizes itself from the data.
 
     It takes any labels and any numeric table, dense or sparse, and standardises the
@@ -185,8 +159,6 @@ class MLPNet(NeuralNetClassifier):
     True
     """
 
-    _prepares_data = True  # so wrappers hand it X and y as they are
-
     def __init__(
         self,
         *,
@@ -215,10 +187,6 @@ class MLPNet(NeuralNetClassifier):
         )
         self.random_state = random_state
 
-    @property
-    def classes_(self) -> Array:
-        return self.classes_inferred_
-
     def fit(self, X: Data, y: Data) -> Self:
         """Size the net for X and y, and train it."""
         return self._train(X, y, None, not (self.warm_start and self.initialized_))
@@ -227,47 +195,15 @@ class MLPNet(NeuralNetClassifier):
         """Train further. The first call fixes the classes and the columns' scales."""
         return self._train(X, y, classes, not self.initialized_)
 
-    def predict(self, X: Data) -> Array:
-        """Return the most probable label of each row."""
-        columns = super().predict(X)
-        return self.classes_[columns]
-
     def _train(self, X: Data, y: Data, classes: Data, restart: bool) -> Self:
-        before = dict(vars(self))
-        try:
-            return self._check_and_train(X, y, classes, restart)
-        except BaseException:
-            # The old weights must not stay under the new columns and classes.
-            self.__dict__ = before
-            raise
-
-    def _check_and_train(self, X: Data, y: Data, classes: Data, restart: bool) -> Self:
-        check_scalar(self.max_epochs, "max_epochs", Integral, min_val=1)
-        if is_dataset(X):
-            raise TypeError("MLPNet trains on a table X and labels y, not a Dataset.")
-        y = as_labels(y)
-        X = self._check_table(X, reset=restart)
-        check_consistent_length(X, y)
-        if restart:
-            classes = self.classes if classes is None else classes
-            known = y if classes is None else check_label_list(classes, "classes")
-            self.classes_inferred_ = distinct(known)
-        labels = self.classes_
-        if len(labels) < 2:
-            raise ValueError("y has only one class; a classifier needs two or more.")
-        target = encode(y, labels).astype(np.int64)
-
-        state = self.random_state
-        with (
-            nullcontext() if state is None else seeded(draw_seed(state), [self.device])
-        ):
+        with self._fitting():
+            y = self._check_labels(X, y)
+            X = self._check_table(X, reset=restart)
+            check_consistent_length(X, y)
             if restart:
+                self._learn_classes(y, classes)
                 X = self._start(X)
-            with numbered(self, labels, np.int64, self._check_table):
-                # Scoring callbacks compare predictions with the numbered targets.
-                self.classes_inferred_ = np.arange(len(labels))
-                super().partial_fit(Dataset(X, target), target)
-                self.classes_inferred_ = labels
+            self._run_epochs(X, encode(y, self.classes_))
         return self
 
     def _check_table(self, X: Data, reset: bool = False) -> Any:
@@ -290,12 +226,7 @@ class MLPNet(NeuralNetClassifier):
 
     def _start(self, X: Any) -> Any:
         """Make a new module with X's scales, and return X in its dtype."""
-        self.__dict__.pop("module_", None)
-        self.initialize()
-        # float32 rounds a row differently in different batches. On a small table,
-        # doing without it costs nothing.
-        if X.shape[0] < _SMALL_TABLE and self.device == "cpu":
-            self.module_.double()
+        self._new_module(X.shape[0])
         mean, scale = _scales(X)
         is_far = (np.abs(mean) > _FAR * scale).any()  # as timestamps are
         dtype = torch.float64 if is_far else self.module_.mean.dtype
@@ -318,32 +249,4 @@ class MLPNet(NeuralNetClassifier):
         return self
 
     def get_default_callbacks(self) -> list[tuple[str, Callback]]:
-        # Accuracy would take longer than an epoch on a small table.
-        stock = [c for c in super().get_default_callbacks() if c[0] != "valid_acc"]
-        return [*stock, ("stop", StopOnPlateau())]
-
-    def check_data(self, X: Data, y: Data) -> None:
-        """Do nothing: skorch would reset `classes_` to the labels in this y."""
-
-    def get_dataset(self, X: Data, y: Data = None) -> Any:
-        return X if is_dataset(X) else Dataset(self._check_table(X), y)
-
-    def get_iterator(self, dataset: Any, training: bool = False) -> Any:
-        table = dataset.dataset if isinstance(dataset, Subset) else dataset
-        prefix = "iterator_train" if training else "iterator_valid"
-        is_stock = getattr(self, prefix) is DataLoader and not self.get_params_for(
-            prefix
-        )
-        if type(table) is not Dataset or not is_stock:
-            return super().get_iterator(dataset, training)
-        size = len(dataset) if self.batch_size == -1 else self.batch_size
-        check_scalar(size, "batch_size", Integral, min_val=1)
-        return TableLoader(dataset, size, shuffle=training)
-
-    def __sklearn_is_fitted__(self) -> bool:
-        return self.initialized_
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
-        return tags
+        return [*super().get_default_callbacks(), ("stop", StopOnPlateau())]

@@ -17,14 +17,14 @@ from .._arrays.validation import THRESHOLD_ADVICE
 from .._typing import Array, Data, Net
 from .adapters import TrainedNet
 from .inputs import overrides
-from .mlp import MLPNet
 from .reading import call_privately, is_replaying, iter_outputs, to_float64, to_logits
+from .table_net import TableNet
 from .twins import uncompiled
 
 
 def declared_labels(net: Net) -> Array | None:
     """Return the label of each output, if the net has been told them."""
-    if isinstance(net, MLPNet):
+    if isinstance(net, TableNet):
         return net.classes_
     classes = getattr(net, "classes", None)
     if classes is None or not len(classes) or is_replaying(net):  # its y is numbered

@@ -23,17 +23,17 @@ from .inputs import (
     likeliest_dtypes,
     warn_if_rounded_away,
 )
-from .mlp import MLPNet
 from .nets import declared_labels
 from .numbering import numbered
 from .streaming import streamed
+from .table_net import TableNet
 from .tensors import Batch, list_tensors, map_tensors
 
 
 def train(net: Net, X: Data, y: Array, classes: Array, **params: Any) -> Array:
     """Fit a net in place, and return the label of each of its outputs."""
     prepare_loading(net)
-    if isinstance(net, MLPNet):
+    if isinstance(net, TableNet):
         return net.fit(X, y, **params).classes_
     is_binary = isinstance(net, NeuralNetBinaryClassifier)
     if is_binary and len(classes) > 2:

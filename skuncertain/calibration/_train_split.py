@@ -40,7 +40,8 @@ def fit_with_validation(
     if valid is None:
         raise ValueError(
             "cv='train_split' needs validation rows, and the net held out none. Give "
-            f"it a train_split; MLPNet has one from 200 rows on. {_REMEDY}"
+            "it a train_split; MLPNet has one from 200 rows on. TabularNet takes none, "
+            f"and calibrates itself on the rows that its members leave out. {_REMEDY}"
         )
     if not isinstance(valid, np.ndarray):
         return reader, *_read_outside(reader, valid), None

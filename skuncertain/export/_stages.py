@@ -12,7 +12,7 @@ import numpy as np
 
 from .._arrays.logits import two_columns
 from .._model.description import Description
-from .._model.inspection import inspect, quick_reader, released_source
+from .._model.inspection import inspect, quick_reader
 from .._model.reading import Reader
 from .._torch.dropout.masks import Uniforms
 from .._torch.export import heads
@@ -20,6 +20,8 @@ from .._torch.export.heads import Block, Head
 from .._torch.export.masking import trace_passes
 from .._torch.export.measures import distance_from
 from .._torch.export.networks import Network, Run
+from .._torch.tabular.encoder import CategoryEncoder
+from .._torch.tabular.net import TabularNet
 from .._typing import Array, Data, Transformer
 from ..calibration._scaling import MatrixScaling, TemperatureScaling
 from ..calibration._wrappers import (
@@ -52,10 +54,18 @@ class Feed:
             return self.X
         return self.step.transform(self.parent.rows)
 
+    @property
+    def raw(self) -> Data:
+        """The rows before a `TabularNet` has encoded them."""
+        is_encoded = isinstance(self.step, CategoryEncoder)
+        return self.parent.rows if self.parent and is_encoded else self.rows
+
     def through(self, model: Description) -> "Feed":
-        """Return what the model's final step receives."""
+        """Return what the model's final step receives or, of a net, its module."""
         feed = self
-        for step in model.transformers:
+        encoder = getattr(model.final, "encoder_", None)
+        has_words = isinstance(encoder, CategoryEncoder) and encoder.ordinal is not None
+        for step in [*model.transformers, encoder] if has_words else model.transformers:
             feed = feed._children.setdefault(id(step), Feed(self.X, feed, step))
         return feed
 
@@ -104,13 +114,10 @@ def build(model: Description, feed: Feed) -> Stage:
 
 def _read(reader: Reader, feed: Feed, classes: Array | None) -> Stage:
     """Return `reader.blocks`, as a stage."""
+    if reader.description.is_net:
+        return _net(reader, feed, classes)
     _check_source(reader)
     final, feed = reader.description.final, feed.through(reader.description)
-    if reader.description.is_net:
-        network = Network(final, feed.rows)
-        logits = _logits(reader, classes, network, network.evaluate())
-        return lambda given: Block(logits(given[feed]).log_softmax(dim=1))
-
     inner, width = _STAGES[type(final)](final, feed), len(final.classes_)
     if classes is None or np.array_equal(classes, final.classes_):
         return inner
@@ -126,8 +133,25 @@ def _read(reader: Reader, feed: Feed, classes: Array | None) -> Stage:
     return stage
 
 
+def _net(reader: Reader, feed: Feed, classes: Array | None) -> Stage:
+    network, feed = _network(reader, feed)
+    if reader.source == "sample_proba":
+        members = _logits(reader, classes, network, network.evaluate_members())
+        return lambda given: heads.average_passes(members(given[feed]))
+    logits = _logits(reader, classes, network, network.evaluate())
+    return lambda given: Block(logits(given[feed]).log_softmax(dim=1))
+
+
+def _network(reader: Reader, feed: Feed) -> tuple[Network, Feed]:
+    """Return the reader's net, ready to trace, and what its module receives."""
+    _check_source(reader)
+    feed = feed.through(reader.description)
+    return Network(reader.description.final, feed.raw, feed.rows), feed
+
+
 def _check_source(reader: Reader) -> None:
-    if reader.source not in ("module", "blocks"):
+    is_ours = type(reader.description.final) is TabularNet
+    if not is_ours and reader.source not in ("module", "blocks"):
         raise TypeError(
             f"Cannot export {type(reader.description.final).__name__}, which is read "
             f"through its own {reader.source}. Only a net's module can be exported."
@@ -143,23 +167,15 @@ def _logits(reader: Reader, classes: Array | None, network: Network, run: Run) -
     return lambda rows: arrange(read(network.call(run, rows)), -np.inf)
 
 
-def _readers(wrapper: Any) -> list[Reader]:
-    members = Description((wrapper,)).members
-    source = getattr(wrapper, "_source", None) or released_source(members[0])
-    return [Reader(m, wrapper._column_labels, wrapper.output_, source) for m in members]
-
-
 def _after(wrapper: Any, feed: Feed, head: Head) -> Stage:
-    inner = _read(_readers(wrapper)[0], feed, wrapper.classes_)
+    inner = _read(wrapper._reader(), feed, wrapper.classes_)
     return lambda given: head(inner(given))
 
 
 def _mc_dropout(wrapper: MCDropoutClassifier, feed: Feed) -> Stage:
-    (reader,) = _readers(wrapper)
-    _check_source(reader)
-    feed = feed.through(reader.description)
-    network = Network(reader.description.final, feed.rows)
-    plan = wrapper._passes(reader, wrapper.n_passes_).plan_for(feed.rows)
+    reader = wrapper._reader()
+    network, feed = _network(reader, feed)
+    plan = wrapper._passes(reader, wrapper.n_passes_).plan_for(feed.raw)
     uniforms = Uniforms(wrapper.seed_, wrapper.n_passes_)
     run = trace_passes(network, plan, uniforms, str(reader.output))
     logits = _logits(reader, wrapper.classes_, network, run)
@@ -167,20 +183,19 @@ def _mc_dropout(wrapper: MCDropoutClassifier, feed: Feed) -> Stage:
 
 
 def _ensemble(wrapper: DeepEnsembleClassifier, feed: Feed) -> Stage:
-    readers = wrapper._member_readers(_readers(wrapper)[0])
+    readers = wrapper._member_readers(wrapper._reader())
     members = [_read(reader, feed, wrapper.classes_) for reader in readers]
     return lambda given: heads.average_members([member(given) for member in members])
 
 
 def _laplace(wrapper: LaplaceClassifier, feed: Feed) -> Stage:
-    (reader,), posterior = _readers(wrapper), wrapper._posterior
+    reader, posterior = wrapper._reader(), wrapper._posterior
     if (size := wrapper.n_passes_ * posterior.mean.size) > _MAX_DRAWN_WEIGHTS:
         raise ValueError(
             f"Cannot export LaplaceClassifier, whose passes draw {size:,} weights; the "
             f"limit is {_MAX_DRAWN_WEIGHTS:,}. Fit it with fewer `n_passes`."
         )
-    feed = feed.through(reader.description)
-    network = Network(reader.description.final, feed.rows)
+    network, feed = _network(reader, feed)
     run, width = network.evaluate(wrapper._tap), max(posterior.mean.shape[1], 2)
     normals = posterior.draw_normals(wrapper.seed_, wrapper.n_passes_)
     drawn = posterior.deviations(np.eye(len(posterior.mean)), normals) + posterior.mean
@@ -211,11 +226,11 @@ def _prior_shift(wrapper: PriorShiftClassifier, feed: Feed) -> Stage:
 
 
 def _novelty(wrapper: NoveltyAwareClassifier, feed: Feed) -> Stage:
-    (reader,) = _readers(wrapper)
+    reader = wrapper._reader()
     inner, taps = _read(reader, feed, wrapper.classes_), []
     nets = iter_nets(reader.description, feed)
     for (net, end), tap in zip(nets, wrapper._features.ends, strict=True):
-        network = Network(net, end.rows)
+        network = Network(net, end.raw, end.rows)
         taps.append((network, network.evaluate(tap), end))
     distance = distance_from(**vars(wrapper._reference), far=FAR, tiny=TINY)
     screen = heads.screen(distance, wrapper.threshold_)

@@ -21,9 +21,10 @@ from sklearn.preprocessing import (
 )
 from sklearn.utils import _safe_indexing
 
-from .._arrays.validation import import_optional
+from .._arrays.validation import first_line, import_optional
+from .._torch.tabular.encoder import CategoryEncoder
 from .._typing import Array, Data
-from ._categories import encode, impute
+from ._categories import encode, encode_table, impute
 from ._columns import Table, columns_of, join
 from ._graph import OPSETS, Graph, load
 
@@ -51,6 +52,8 @@ def transform(graph: Graph, step: Any, table: Table, X: Data) -> Table:
     try:
         if kind is SimpleImputer:
             return impute(graph, step, table)
+        if kind is CategoryEncoder:
+            return encode_table(graph, step, table)
         if kind in _ENCODERS:
             return encode(graph, step, table)
         return _through_skl2onnx(graph, step, table, X)
@@ -118,8 +121,7 @@ def _through_skl2onnx(graph: Graph, step: Any, table: Table, X: Data) -> Table:
         else:
             result = graph.include(model, [graph.cast(values, dtype)])[-1]
             return columns_of(graph.cast(result, float), expected.shape[1])
-    reason = str(failure).strip().partition("\n")[0]
-    raise TypeError(f"skl2onnx cannot convert it. {reason}") from failure
+    raise TypeError(f"skl2onnx cannot convert it. {first_line(failure)}") from failure
 
 
 def _try(model: Any, rows: Array, expected: Array) -> None:

@@ -1,13 +1,19 @@
 """Putting a table's columns on one scale, whatever they hold."""
 
-from numbers import Real
 from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
 from sklearn.preprocessing import MaxAbsScaler, OneHotEncoder
 
-from .._arrays.containers import is_missing, to_host
+from .._arrays.columns import (
+    are_numbers,
+    as_numbers,
+    as_words,
+    declared_categorical,
+    split_columns,
+    types_in,
+)
 from .._typing import Array, Data
 
 _MOST_CATEGORIES = 100
@@ -25,8 +31,10 @@ class TableEncoder:
             return self
         self.names = list(getattr(X, "columns", ()))
         columns = _columns(X)
+        declared = declared_categorical(X, len(columns))
         self.is_numeric = [
-            _is_numeric(X, i, column) for i, column in enumerate(columns)
+            not is_declared and are_numbers(types_in(column))
+            for column, is_declared in zip(columns, declared, strict=True)
         ]
         numbers, words = self._split(X)
         known = np.ma.masked_invalid(numbers)
@@ -60,15 +68,9 @@ class TableEncoder:
         """Return the numeric columns as floats, and the others as strings."""
         is_named = self.names and set(self.names) <= set(getattr(X, "columns", ()))
         columns = _columns(X[self.names] if is_named else X)
-        numbers: list[Any] = []
-        words = []
-        for column, is_numeric in zip(columns, self.is_numeric, strict=True):
-            if not is_numeric:
-                words.append(list(map(_as_word, column)))
-            elif column.dtype == object:
-                numbers.append([np.nan if is_missing(v) else v for v in column])
-            else:
-                numbers.append(column)
+        pairs = list(zip(columns, self.is_numeric, strict=True))
+        numbers = [as_numbers(column) for column, is_numeric in pairs if is_numeric]
+        words = [as_words(column) for column, is_numeric in pairs if not is_numeric]
         shape = (-1, len(columns[0]))
         return (
             np.array(numbers, float).reshape(shape).T,
@@ -77,31 +79,10 @@ class TableEncoder:
 
 
 def _columns(X: Data) -> list[Array]:
-    if hasattr(X, "columns"):
-        return [np.asarray(X[name]) for name in X.columns]
-    is_list = isinstance(X, list | tuple)
-    table = np.asarray(X, object) if is_list else to_host(X)
-    if not hasattr(table, "__array__") or np.ndim(table) < 2:
+    if np.ndim(np.asarray(X, object) if isinstance(X, list | tuple) else X) < 2:
         raise ValueError(
             "For a classifier that is no net, novelty is measured on the table that it "
             f"receives, but it receives a {type(X).__name__} without columns. Put the "
             "step that makes the table in a Pipeline before it."
         )
-    table = np.asarray(table)
-    return list(table.reshape(len(table), -1).T)
-
-
-def _as_word(value: object) -> str:
-    """Name a category. One gap turns a column's 1 into 1.0."""
-    if is_missing(value):
-        return ""
-    is_whole = isinstance(value, float | np.floating) and float(value).is_integer()
-    return str(int(value) if is_whole else value)  # type: ignore[call-overload]
-
-
-def _is_numeric(X: Data, position: int, column: Array) -> bool:
-    if hasattr(X, "dtypes") and str(list(X.dtypes)[position]) == "category":
-        return False
-    if column.dtype != object:
-        return column.dtype.kind in "biuf"
-    return all(is_missing(v) or isinstance(v, Real | np.bool_) for v in column)
+    return split_columns(X)

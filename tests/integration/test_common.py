@@ -10,7 +10,7 @@ from sklearn.utils import estimator_checks, get_tags
 
 import skuncertain
 from skuncertain import calibration
-from tests.toys import WRAPPERS
+from tests.toys import WRAPPERS, tabular_net
 
 META_ESTIMATORS = [
     item
@@ -32,7 +32,7 @@ pytestmark = pytest.mark.filterwarnings(
 
 CANNOT_PASS = {
     f"check_sample_weight_equivalence_on_{kind}_data": pytest.mark.xfail(
-        reason="A net is trained, and cannot take the weights."
+        reason="A net's training is random, so copies of a row are not its weight."
     )
     for kind in ("dense", "sparse")
 }
@@ -69,7 +69,9 @@ def test_meta_estimators(estimator, check):
     check(estimator)
 
 
-@pytest.mark.parametrize("cls", [*META_ESTIMATORS, skuncertain.MLPNet])
+@pytest.mark.parametrize(
+    "cls", [*META_ESTIMATORS, skuncertain.MLPNet, skuncertain.TabularNet]
+)
 @pytest.mark.parametrize(
     "check",
     [
@@ -110,17 +112,23 @@ def test_column_names(cls):
 
 
 @pytest.mark.parametrize(
-    "check",
+    ("net", "check"),
     [
-        pytest.param(check, id=check.func.__name__)
-        for _, check in estimator_checks.estimator_checks_generator(tiny_net())
+        pytest.param(
+            net,
+            check,
+            id=f"{type(net).__name__}-{check.func.__name__}",
+            marks=CANNOT_PASS.get(check.func.__name__, ()),
+        )
+        for template in (tiny_net(), tabular_net(max_epochs=3, lr=0.05))
+        for net, check in estimator_checks.estimator_checks_generator(template)
         # No skorch net passes these: it keeps its own books in __init__ and set_params.
         if check.func.__name__
         not in ("check_no_attributes_set_in_init", "check_set_params")
     ],
 )
-def test_mlp_net(check):
-    check(tiny_net())
+def test_nets(net, check):
+    check(net)
 
 
 @pytest.mark.parametrize("name", calibration.__all__)

@@ -24,7 +24,11 @@ every_wrapper = pytest.mark.parametrize("wrap", toys.WRAPPERS)
 X, y = toys.blobs()
 COUNTS = np.round(4 * np.abs(X)).astype(np.int64)
 INDEX = np.random.default_rng(0).permutation(len(y)) + 1000
-NETS = {"net": toys.net(max_epochs=2), "mlp": MLPNet(max_epochs=5)}
+NETS = {
+    "net": toys.net(max_epochs=2),
+    "mlp": MLPNet(max_epochs=5),
+    "tabular": toys.tabular_net(max_epochs=1),
+}
 
 
 def proba(wrap, net, X, y):

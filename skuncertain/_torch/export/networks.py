@@ -13,6 +13,7 @@ from torch import Tensor, fx, nn
 
 from ..._arrays.containers import to_host
 from ..._arrays.rows import count_rows, spread_rows, take_few, take_rows
+from ..._arrays.validation import first_line
 from ..._typing import Data, Net
 from ..batches import Batches, scores_in
 from ..contents import reachable
@@ -64,7 +65,7 @@ def take_examples(X: Data) -> Data:
 
 
 class Network:
-    """A net, and rows such as it receives.
+    """A net, rows such as it receives, and those rows as the export will get them.
 
     Attributes
     ----------
@@ -72,11 +73,11 @@ class Network:
         A few rows, as the module takes them.
     """
 
-    def __init__(self, net: Net, X: Data) -> None:
+    def __init__(self, net: Net, X: Data, fed: Data) -> None:
         self.net, self.name = net, type(net.module_).__name__
         self._columns = list(getattr(X, "columns", ()))
         rows = take_examples(X)
-        given = as_tensors(rows)
+        given = as_tensors(take_examples(fed))
         # MLPNet keeps float32 rows as they are, though it may be able to take more.
         if isinstance(rows, np.ndarray) and rows.dtype.kind == "f":
             rows = rows.astype(np.float64)
@@ -84,7 +85,7 @@ class Network:
         self._inputs, *self._rest = self._batches.take(np.arange(N_EXAMPLES))
         self.examples: list[Tensor] = list_tensors(self._inputs)
         self._check_loader(given)
-        seen = self._split(as_tensors(take_few(X, 1000)))
+        seen = self._split(as_tensors(take_few(fed, 1000)))
         self._refuses_gaps = [
             example.is_floating_point()
             and not (seen[position].isnan().any() or self._takes_gaps(position))
@@ -145,13 +146,22 @@ class Network:
 
     def evaluate(self, tap: Tap | None = None) -> Run:
         """Trace evaluation mode, up to the output or to the features at a tap."""
+        return self._evaluate(lambda twin: self._forward(twin, tap))
+
+    def evaluate_members(self) -> Run:
+        """Trace a `TabularNet`, up to the logits of each member."""
+        return self._evaluate(
+            lambda twin: lambda X: [twin.modules["module_"](X)[1].transpose(0, 1)]
+        )
+
+    def _evaluate(self, function_of: Callable[[Twin], Function]) -> Run:
         twin = Twin(self.net)
         twin.train(False)
         for layer in twin.layers():
             if isinstance(layer, nn.TransformerEncoder):
                 pad_like_evaluation(layer)
         with self._tracing(twin):
-            function = self._forward(twin, tap)
+            function = function_of(twin)
             graph = _apart(trace(function, self.examples, twin.modules.values()))
         return lambda *inputs: graph(*inputs)[0]
 
@@ -174,11 +184,10 @@ class Network:
             with _symbolic_len(twin):
                 yield
         except Exception as error:
-            reason = str(error).strip().partition("\n")[0]
             raise ValueError(
                 f"Cannot export the module {self.name}: torch.export cannot trace it "
                 "for any number of rows. Branches and shapes must not depend on the "
-                f"data, as those of packed sequences do. {reason}"
+                f"data, as those of packed sequences do. {first_line(error)}"
             ) from error
 
     def _forward(self, twin: Twin, tap: Tap | None) -> Function:

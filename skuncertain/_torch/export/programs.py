@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 from torch.nn import Module
 
+from ..._arrays.validation import first_line
 from ..._typing import Array, Data
 from ..tensors import Batch, list_tensors, map_tensors
 from .networks import as_tensors
@@ -63,9 +64,9 @@ class Program:
             cause: BaseException = error
             while cause.__cause__ is not None:
                 cause = cause.__cause__
-            reason = str(cause).strip().partition("\n")[0]
             raise ValueError(
-                f"Cannot export the net's module: torch.onnx cannot write it. {reason}"
+                "Cannot export the net's module: torch.onnx cannot write it. "
+                + first_line(cause)
             ) from error
         assert program is not None
         return program.model_proto

@@ -1,0 +1,147 @@
+"""What our own nets share: they take any labels, and size themselves from a table."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.utils import Tags, check_scalar
+from skorch import NeuralNetClassifier
+from skorch.callbacks import Callback
+from skorch.dataset import Dataset
+from skorch.utils import data_from_dataset
+from torch import Tensor
+from torch.utils.data import DataLoader, Subset
+
+from .._arrays.containers import is_dataset
+from .._arrays.labels import as_labels, check_label_list, check_two_classes
+from .._arrays.rows import count_rows, take_rows
+from .._seeding import draw_seed, seeded
+from .._typing import Array, Data, RandomState
+from .numbering import numbered
+from .tensors import ARRAYS, Batch, as_tensor, map_tensors
+
+SMALL_TABLE = 200
+
+
+class TableLoader:
+    """Slice whole batches from a table; torch's loader fetches each row alone."""
+
+    def __init__(self, dataset: Any, batch_size: int, shuffle: bool = False) -> None:
+        self.X, self.y = data_from_dataset(dataset)
+        self.batch_size = batch_size
+        self.shuffle = shuffle
+
+    def __len__(self) -> int:
+        return math.ceil(count_rows(self.X) / self.batch_size)
+
+    def __iter__(self) -> Iterator[tuple[Batch, Tensor | None]]:
+        arrange = torch.randperm if self.shuffle else torch.arange
+        order = arrange(count_rows(self.X), device="cpu")
+        # Equal parts, so that no step rests on a handful of leftover rows.
+        for rows in np.array_split(order.numpy(), len(self)):
+            y = None if self.y is None else as_tensor(self.y[rows])
+            yield map_tensors(as_tensor, take_rows(self.X, rows), ARRAYS), y
+
+
+class TableNet(NeuralNetClassifier):
+    """A subclass writes `fit`, `initialize_module` and `_check_table`."""
+
+    _prepares_data = True  # so wrappers hand it X and y as they are
+    random_state: RandomState
+
+    def _check_table(self, X: Data) -> Any:
+        """Return X as the module takes it."""
+        raise NotImplementedError
+
+    def _as_floats(self, X: Data) -> Any:
+        """Like `_check_table`, with any shortcut that the module allows."""
+        return self._check_table(X)
+
+    @property
+    def classes_(self) -> Array:
+        return self.classes_inferred_
+
+    def predict(self, X: Data) -> Array:
+        """Return the most probable label of each row."""
+        columns = super().predict(X)
+        return self.classes_[columns]
+
+    @contextmanager
+    def _fitting(self) -> Iterator[None]:
+        """Seed a fit, and undo it if it fails."""
+        check_scalar(self.max_epochs, "max_epochs", Integral, min_val=1)
+        before, state = dict(vars(self)), self.random_state
+        try:
+            with (
+                nullcontext()
+                if state is None
+                else seeded(draw_seed(state), [self.device])
+            ):
+                yield
+        except BaseException:
+            # The old weights must not stay under the new columns and classes.
+            self.__dict__ = before
+            raise
+
+    def _check_labels(self, X: Data, y: Data) -> Array:
+        if is_dataset(X):
+            name = type(self).__name__
+            raise TypeError(f"{name} trains on a table X and labels y, not a Dataset.")
+        return as_labels(y)
+
+    def _learn_classes(self, y: Array, classes: Data = None) -> None:
+        classes = self.classes if classes is None else classes
+        known = y if classes is None else check_label_list(classes, "classes")
+        self.classes_inferred_ = check_two_classes(known)
+
+    def _new_module(self, n_rows: int) -> None:
+        self.__dict__.pop("module_", None)
+        self.initialize()
+        # float32 rounds a row differently in different batches. On a small table,
+        # doing without it costs nothing.
+        if n_rows < SMALL_TABLE and self.device == "cpu":
+            self.module_.double()
+
+    def _run_epochs(self, X: Data, target: Array) -> None:
+        """Train on checked rows, whose labels are positions in `classes_`."""
+        labels, target = self.classes_, target.astype(np.int64)
+        with numbered(self, labels, np.int64, self._check_table):
+            # Scoring callbacks compare predictions with the numbered targets.
+            self.classes_inferred_ = np.arange(len(labels))
+            super().partial_fit(Dataset(X, target), target)
+            self.classes_inferred_ = labels
+
+    def get_default_callbacks(self) -> list[tuple[str, Callback]]:
+        # Accuracy would take longer than an epoch on a small table.
+        return [c for c in super().get_default_callbacks() if c[0] != "valid_acc"]
+
+    def check_data(self, X: Data, y: Data) -> None:
+        """Do nothing: skorch would reset `classes_` to the labels in this y."""
+
+    def get_dataset(self, X: Data, y: Data = None) -> Any:
+        return X if is_dataset(X) else Dataset(self._check_table(X), y)
+
+    def get_iterator(self, dataset: Any, training: bool = False) -> Any:
+        table = dataset.dataset if isinstance(dataset, Subset) else dataset
+        prefix = "iterator_train" if training else "iterator_valid"
+        has_options = bool(self.get_params_for(prefix))
+        is_stock = getattr(self, prefix) is DataLoader and not has_options
+        if type(table) is not Dataset or not is_stock:
+            return super().get_iterator(dataset, training)
+        return TableLoader(dataset, self._batch_rows(len(dataset)), shuffle=training)
+
+    def _batch_rows(self, n_rows: int) -> int:
+        size = n_rows if self.batch_size == -1 else self.batch_size
+        return check_scalar(size, "batch_size", Integral, min_val=1)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return self.initialized_
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags

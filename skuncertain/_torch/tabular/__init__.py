@@ -1,0 +1,1 @@
+"""`TabularNet`: its encoder of raw columns, its module, and how it is trained."""

@@ -1,0 +1,116 @@
+"""Steering the training by the rows that each member leaves out."""
+
+import copy
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.optimize import minimize_scalar
+from skorch.callbacks import Callback
+from skorch.utils import to_tensor
+from torch import Tensor
+from torch.optim.swa_utils import get_ema_multi_avg_fn
+
+from ..._arrays.rows import iter_runs
+from ..._typing import Array, Data, Net
+
+_MIN_FOLDS = 8
+_DECAY = 0.98  # of the moving average, at each step
+_GAIN = 1e-3  # a smaller relative fall of the loss is no progress
+_RUN_ROWS = 2048
+
+
+def deal_folds(target: Array, n_members: int) -> Array:
+    """Deal each class's rows out to the folds. Member m leaves out fold m."""
+    order = np.lexsort((torch.randperm(len(target), device="cpu").numpy(), target))
+    folds = np.empty(len(target), int)
+    folds[order] = np.arange(len(target)) % max(n_members, _MIN_FOLDS)
+    return folds
+
+
+class OutOfFold(Callback):
+    """Average the weights, calibrate, and stop once the out-of-fold loss has stalled.
+
+    Between epochs the module is the averaged and calibrated one, so other callbacks see
+    and save a finished model. Training ends on the best of those.
+    """
+
+    def __init__(self, patience: int = 6) -> None:
+        self.patience = patience
+
+    def on_train_begin(self, net: Net, **kwargs: Any) -> None:
+        self.best_loss_, self.bar_ = math.inf, math.inf
+        self.misses_ = self.steps_ = 0
+        self.best_: dict[str, Tensor] = {}
+        self.live_ = list(net.module_.parameters())
+        self.others_ = [weight.detach().clone() for weight in self.live_]
+
+    def on_epoch_begin(self, net: Net, **kwargs: Any) -> None:
+        # Stopping here lets every callback finish the epoch before.
+        if self.misses_ >= self.patience:
+            net.history.pop()
+            raise KeyboardInterrupt  # skorch's signal to stop training
+        if self.steps_:
+            self._swap()
+            net.module_.temperature.fill_(1)
+
+    def on_batch_end(self, net: Net, **kwargs: Any) -> None:
+        self.steps_ += 1
+        decay = min(_DECAY, 1 - 9 / (self.steps_ + 8))  # the first steps fade quickly
+        get_ema_multi_avg_fn(decay)(self.others_, self.live_, self.steps_)
+
+    def on_epoch_end(self, net: Net, dataset_train: Data, **kwargs: Any) -> None:
+        self._swap()
+        temperature, loss = _calibrate(*_predict_left_out(net, dataset_train))
+        net.module_.temperature.fill_(temperature)
+        net.history.record("valid_loss", loss)
+        net.history.record("valid_loss_best", loss < self.best_loss_)
+        if loss < self.best_loss_:
+            self.best_loss_, self.best_ = loss, copy.deepcopy(net.module_.state_dict())
+        self.misses_ += 1
+        if loss < self.bar_:
+            self.bar_, self.misses_ = loss * (1 - _GAIN), 0
+
+    def on_train_end(self, net: Net, **kwargs: Any) -> None:
+        if self.best_:
+            net.module_.load_state_dict(self.best_)
+        del self.best_, self.live_, self.others_
+
+    def _swap(self) -> None:
+        """Exchange the weights in training with their average."""
+        for weight, other in zip(self.live_, self.others_, strict=True):
+            weight.data, other.data = other.data, weight.data
+
+
+@torch.no_grad()
+def _predict_left_out(net: Any, dataset: Data) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each member's logits for its fold, and those rows' labels and weights."""
+    module, rows, logits = net.module_.eval(), [], []
+    for member in range(net.n_members):
+        for run in iter_runs(np.flatnonzero(dataset.X["fold"] == member), _RUN_ROWS):
+            X = to_tensor(dataset.X["X"][run], net.device)
+            logits.append(module.run(X, slice(member, member + 1))[1][0].cpu())
+            rows.append(run)
+    order = np.concatenate(rows)
+    target, weights = dataset.y[order], dataset.X["weight"][order]
+    return torch.cat(logits), torch.from_numpy(target), torch.from_numpy(weights)
+
+
+def _calibrate(logits: Tensor, target: Tensor, weights: Tensor) -> tuple[float, float]:
+    """Return the temperature of least log loss, and that loss."""
+    shares = weights / weights.sum()
+    # Rows that are all right would otherwise call for certainty (Platt, 1999).
+    smoothing = 1 / (len(target) + 2)
+
+    def loss(log_temperature: float) -> float:
+        losses = torch.nn.functional.cross_entropy(
+            logits * math.exp(-log_temperature),
+            target,
+            reduction="none",
+            label_smoothing=smoothing,
+        )
+        return float(losses.double() @ shares)
+
+    best = minimize_scalar(loss, bounds=(-2, 3), options={"xatol": 0.01})
+    return math.exp(best.x), float(best.fun)

@@ -1,0 +1,88 @@
+"""What the module must know of an encoded table before it can be built."""
+
+from dataclasses import dataclass
+from typing import Self, TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from ..._typing import Array
+
+N_BINS = 24
+_MAX_LEVELS = 32  # a column's rarer categories have only their target encoding
+
+Values = TypeVar("Values", Array, Tensor)
+
+
+def squash(scaled: Values) -> Values:
+    """Bend values smoothly into (-3, 3), which tames heavy tails."""
+    return scaled / (1 + scaled * scaled / 9) ** 0.5
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """Statistics of a table whose columns are numbers, and then categories' codes."""
+
+    # One row for each column of numbers.
+    centre: Array
+    scale: Array  # of the bulk of its values
+    spread: Array  # of all of them
+    edges: Array  # of its bins, squashed
+    fills: Array  # how full each bin is, on average
+    # The columns of numbers that have gaps.
+    gappy: Array
+    # Each category that gets an indicator, as its column and its code.
+    level_columns: Array
+    level_codes: Array
+    n_columns: int
+
+    @classmethod
+    def of(cls, table: Array, n_numbers: int) -> Self:
+        numbers, codes = table[:, :n_numbers], table[:, n_numbers:]
+        centre, scale, spread = np.empty((3, n_numbers))
+        edges, fills = np.empty((n_numbers, N_BINS + 1)), np.empty((n_numbers, N_BINS))
+        for i, column in enumerate(numbers.T):
+            centre[i], scale[i], spread[i] = _scales(column[~np.isnan(column)])
+            scaled = np.nan_to_num((column - centre[i]) / scale[i]).clip(-1e6, 1e6)
+            edges[i], fills[i] = _bins(squash(scaled))
+        n_levels = (codes.max(axis=0) + 1).clip(max=_MAX_LEVELS).astype(int)
+        return cls(
+            centre=centre,
+            scale=scale,
+            spread=spread,
+            edges=edges,
+            fills=fills,
+            gappy=np.flatnonzero(np.isnan(numbers).any(axis=0)),
+            level_columns=n_numbers + np.repeat(np.arange(len(n_levels)), n_levels),
+            level_codes=np.array([code for n in n_levels for code in range(n)], float),
+            n_columns=table.shape[1],
+        )
+
+
+def slopes(edges: Array) -> Array:
+    """Return one over each bin's width, and zero for a bin that has none."""
+    widths = np.diff(edges)
+    return 1 / np.where(widths > 1e-6, widths, np.inf)
+
+
+def _scales(known: Array) -> tuple[float, float, float]:
+    if not len(known):
+        return 0, 1, 1
+    lowest, lower, median, upper, highest = np.quantile(known, np.linspace(0, 1, 5))
+    if (span := highest - lowest) == 0:
+        return median, 1, 1
+    # Standardising a rare indicator would turn it into an outlier.
+    spread = span * max(((known - median) / span).std(), 0.1)
+    return median, upper - lower or span / 2, spread
+
+
+def _bins(column: Array) -> tuple[Array, Array]:
+    """Return the edges of bins with about equally many rows, and their mean fills."""
+    values, counts = np.unique(column, return_counts=True)
+    # A value that most rows share must not use up most of the bins.
+    capped = counts.clip(max=len(column) / N_BINS)
+    ranks = np.cumsum(capped) - capped / 2
+    at = np.searchsorted(ranks, np.linspace(ranks[0], ranks[-1], N_BINS + 1))
+    edges = values[at]
+    fills = ((values[:, None] - edges[:-1]) * slopes(edges)).clip(0, 1)
+    return edges, counts @ fills / len(column)

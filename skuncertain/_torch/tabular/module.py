@@ -1,0 +1,153 @@
+"""Several dense nets that run as one, through batched matrix products."""
+
+import math
+from numbers import Integral, Real
+
+import numpy as np
+import torch
+from sklearn.utils import check_scalar
+from torch import Tensor, nn
+
+from ..._typing import Array
+from .layout import N_BINS, Layout, slopes, squash
+
+ALL = slice(None)
+_FAR = 1e6  # scaled values are clipped here, so that their squares fit in float32
+_GATE_SPEED = 5  # gates learn this many times as fast as the weights
+
+
+class Columns(nn.Module):
+    """Turns the encoded table into each member's features.
+
+    A number passes through two learned piecewise-linear curves, which can put a sharp
+    threshold anywhere (Gorishniy et al., 2022). Gaps and categories become indicators.
+    """
+
+    centre: Tensor
+    scale: Tensor
+    spread: Tensor
+    lows: Tensor
+    slopes: Tensor
+    fills: Tensor
+    gappy: Tensor
+    level_columns: Tensor
+    level_codes: Tensor
+    owners: Tensor
+
+    def __init__(self, layout: Layout, n_members: int) -> None:
+        super().__init__()
+        self.n_numbers = len(layout.centre)
+        numbers = np.arange(self.n_numbers)
+        # The first three stay float64, as a timestamp needs.
+        for name, values in {
+            "centre": layout.centre,
+            "scale": layout.scale,
+            "spread": layout.spread,
+            "lows": layout.edges[:, :-1].astype(np.float32),
+            "slopes": slopes(layout.edges).astype(np.float32),
+            "fills": layout.fills.astype(np.float32),
+            "gappy": layout.gappy,
+            "level_columns": layout.level_columns,
+            "level_codes": layout.level_codes,
+            "owners": np.r_[numbers, numbers, layout.gappy, layout.level_columns],
+        }.items():
+            self.register_buffer(name, torch.tensor(values))
+        # The first curve starts as a straight line, and the second at random.
+        bends = torch.zeros(self.n_numbers, N_BINS, n_members, 2)
+        bends[..., 1].normal_(std=0.3)
+        self.bends = nn.Parameter(bends)
+        self.gate_shifts = nn.Parameter(torch.zeros(n_members, layout.n_columns))
+
+    @property
+    def gates(self) -> Tensor:
+        """A factor for each member and column. Training pushes useless ones to zero."""
+        return 1 + _GATE_SPEED * self.gate_shifts
+
+    def forward(self, X: Tensor, members: slice = ALL) -> Tensor:
+        """Return features of shape (n_members, n_rows, width), before the gates."""
+        scaled, is_gap = self._standardise(X, self.scale)
+        line = squash(scaled)
+        bins = ((line[..., None] - self.lows) * self.slopes).clamp(0, 1) - self.fills
+        curves = torch.einsum("rcb,cbmk->kmrc", bins, self.bends[:, :, members])
+        is_level = X[:, self.level_columns] == self.level_codes
+        marks = torch.cat([is_gap[:, self.gappy], is_level], dim=1).to(line)
+        marks = marks.expand(curves.shape[1], -1, -1)
+        return torch.cat([line + curves[0], curves[1], marks], dim=2)
+
+    def unlearned(self, X: Tensor) -> Tensor:
+        """Return the columns with nothing squashed or gated, so that garbage shows."""
+        scaled, is_gap = self._standardise(X, self.spread)
+        is_rare = X[:, self.n_numbers :] < 0
+        return torch.cat([scaled, is_gap.to(scaled), is_rare.to(scaled)], dim=1)
+
+    def _standardise(self, X: Tensor, unit: Tensor) -> tuple[Tensor, Tensor]:
+        numbers = X[:, : self.n_numbers]
+        scaled = ((numbers - self.centre) / unit).masked_fill(numbers.isnan(), 0)
+        return scaled.clamp(-_FAR, _FAR).to(self.lows.dtype), numbers.isnan()
+
+
+class PackedLinear(nn.Module):
+    """One linear layer for each member, drawn as `nn.Linear` draws its own."""
+
+    def __init__(self, n_members: int, n_in: int, n_out: int) -> None:
+        super().__init__()
+        bound = n_in**-0.5
+        weight, bias = (torch.empty(n_members, n, n_out) for n in (n_in, 1))
+        self.weight = nn.Parameter(weight.uniform_(-bound, bound))
+        self.bias = nn.Parameter(bias.uniform_(-bound, bound))
+
+    def forward(self, X: Tensor, members: slice, gates: Tensor | None = None) -> Tensor:
+        weight = self.weight if gates is None else self.weight * gates[..., None]
+        return torch.baddbmm(self.bias[members], X, weight[members])
+
+
+class Members(nn.Module):
+    """Independent nets of two hidden layers, with one temperature for all."""
+
+    temperature: Tensor
+
+    def __init__(
+        self, layout: Layout, shares: Array, n_members: int, hidden: int, dropout: float
+    ) -> None:
+        super().__init__()
+        check_scalar(hidden, "module__hidden", Integral, min_val=1)
+        check_scalar(
+            dropout,
+            "module__dropout",
+            Real,
+            min_val=0,
+            max_val=1,
+            include_boundaries="left",
+        )
+        self.columns = Columns(layout, n_members)
+        widths = len(self.columns.owners), hidden
+        self.hidden = nn.ModuleList(PackedLinear(n_members, n, hidden) for n in widths)
+        self.head = PackedLinear(n_members, hidden, len(shares))
+        self.head.bias.data[:] = torch.tensor(shares).log()
+        self.dropout = nn.Dropout(dropout)
+        self.register_buffer("temperature", torch.ones(()))
+        # Novelty and Laplace work on the input of a net's last linear layer. This fixed
+        # one shows them all members' features, and passes the prediction through.
+        width = n_members * hidden + len(layout.centre) + layout.n_columns + len(shares)
+        self.readout = nn.Linear(width, len(shares), bias=False).requires_grad_(False)
+        self.readout.weight.zero_()[:, -len(shares) :] = torch.eye(len(shares))
+
+    def forward(self, X: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the log of the mean probabilities, and each row's members' logits."""
+        hidden, logits = self.run(X)
+        logits = (logits / self.temperature).transpose(0, 1)
+        log_mean = logits.log_softmax(dim=2).logsumexp(dim=1) - math.log(len(hidden))
+        features = [*hidden, self.columns.unlearned(X), log_mean]
+        return self.readout(torch.cat(features, dim=1)), logits
+
+    def run(self, X: Tensor, members: slice = ALL) -> tuple[Tensor, Tensor]:
+        """Return some members' last features, and their logits with no temperature."""
+        gates = self.columns.gates[:, self.columns.owners]
+        first, second = self.hidden
+        hidden = self._activate(first(self.columns(X, members), members, gates))
+        hidden = self._activate(second(hidden, members))
+        return hidden, self.head(hidden, members)
+
+    def _activate(self, values: Tensor) -> Tensor:
+        # Drawing a mask for each member would take longer than the layer itself.
+        return values.relu() * self.dropout(torch.ones_like(values[0]))

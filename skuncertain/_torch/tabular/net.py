@@ -1,0 +1,262 @@
+"""A skorch classifier for tables as people hold them."""
+
+import math
+from collections.abc import Mapping
+from numbers import Integral
+from typing import Any, NoReturn, Self
+
+import numpy as np
+import torch
+from sklearn.utils import Tags, check_scalar
+from sklearn.utils.validation import validate_data
+from skorch.callbacks import Callback
+from skorch.utils import to_tensor
+from torch import Tensor, nn
+
+from ..._arrays.labels import check_label_count, encode, preview
+from ..._arrays.rows import count_rows, has_fitted_columns, take_rows
+from ..._arrays.validation import check_weights
+from ..._seeding import seeded
+from ..._typing import Array, Data, RandomState
+from ..table_net import TableNet
+from .encoder import CategoryEncoder, as_table
+from .folds import OutOfFold, deal_folds
+from .layout import Layout
+from .module import Members
+from .optimizer import MuonAdam
+
+_MIN_STEPS = 4  # in an epoch
+_GATE_PENALTY = 2e-3
+
+
+class TabularNet(TableNet):
+    """An ensemble of nets for a raw table, which comes out calibrated.
+
+    It takes strings, categoricals, booleans and gaps, and needs no tuning. Its members
+    train together, and each leaves out another eighth of the rows. Their predictions
+    for those rows choose the epoch and one temperature, so no row is lost to a holdout.
+
+    Parameters
+    ----------
+    n_members : int, default=8
+        Number of nets, at least 2. More than eight each leave out a smaller share.
+    class_weight : dict, "balanced" or None, default=None
+        A weight for each label, which multiplies `sample_weight`. The probabilities are
+        then those of the weighted rows.
+    module__hidden : int, default=96
+        Width of each member's two hidden layers.
+    module__dropout : float, default=0.15
+        Dropout rate after each hidden layer.
+    lr : float, default=0.006
+        Learning rate. The hidden layers learn by Muon, and the rest by Adam.
+    max_epochs : int, default=200
+        Most passes over the rows.
+    batch_size : int, default=256
+        Most rows in a step. An epoch has at least four steps.
+    verbose : int, default=0
+        1 prints each epoch's losses; `valid_loss` is the out-of-fold one.
+    random_state : int, RandomState instance or None, default=None
+        Makes training repeatable. `None` draws from torch's global generator.
+    **kwargs : dict
+        Other parameters of :class:`skorch.classifier.NeuralNetClassifier`, such as
+        `device`, `callbacks`, or `classes` to keep a column for a class that y lacks.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+        The labels, sorted.
+    is_categorical_ : ndarray of shape (n_features_in_,) and dtype bool
+        Which columns were read as categories: strings, and pandas' dtype "category".
+    n_features_in_ : int
+        Number of columns seen in fit.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Their names, if X was a frame with strings as names.
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> from skuncertain import TabularNet
+    >>> X = pd.DataFrame({"age": [25, 60, None, 41], "job": ["cook", None] * 2})
+    >>> y = ["no", "yes", "no", "no"]
+    >>> net = TabularNet(random_state=0).fit(pd.concat([X] * 50), y * 50)
+    >>> net.predict(X).tolist()
+    ['no', 'yes', 'no', 'no']
+    >>> net.sample_proba(X).shape
+    (8, 4, 2)
+    """
+
+    def __init__(
+        self,
+        *,
+        n_members: int = 8,
+        class_weight: Mapping[Any, float] | str | None = None,
+        module__hidden: int = 96,
+        module__dropout: float = 0.15,
+        lr: float = 6e-3,
+        max_epochs: int = 200,
+        batch_size: int = 256,
+        verbose: int = 0,
+        random_state: RandomState = None,
+        **kwargs: Any,
+    ) -> None:
+        defaults = {
+            "module": Members,
+            "criterion": nn.CrossEntropyLoss,
+            "criterion__reduction": "none",
+            "optimizer": MuonAdam,
+            "optimizer__param_groups": [("hidden.*.weight", {"muon": True})],
+            "train_split": None,
+        }
+        super().__init__(
+            module__hidden=module__hidden,
+            module__dropout=module__dropout,
+            lr=lr,
+            max_epochs=max_epochs,
+            batch_size=batch_size,
+            verbose=verbose,
+            **defaults | kwargs,
+        )
+        self.n_members = n_members
+        self.class_weight = class_weight
+        self.random_state = random_state
+
+    def fit(self, X: Data, y: Data, sample_weight: Data = None) -> Self:
+        """Encode the table, and train and calibrate the members.
+
+        Parameters
+        ----------
+        X : frame, array-like or sparse matrix of shape (n_samples, n_features)
+            Each column holds numbers, booleans, strings or categories, and any gaps.
+        y : array-like of shape (n_samples,)
+            Labels.
+        sample_weight : array-like of shape (n_samples,), default=None
+            Only their ratios matter. A row of weight zero is left out.
+
+        Returns
+        -------
+        self : object
+        """
+        check_scalar(self.n_members, "n_members", Integral, min_val=2)
+        if self.train_split or self.warm_start:
+            raise ValueError(
+                "TabularNet takes neither train_split nor warm_start: each member "
+                "validates on rows that it has never trained on. Leave them unset."
+            )
+        with self._fitting():
+            y, X = self._check_labels(X, y), as_table(X)
+            validate_data(self, X, skip_check_array=True)
+            check_label_count(y, count_rows(X))
+            self._learn_classes(y)
+            target = encode(y, self.classes_)
+            weights = self._weigh(target, check_weights(sample_weight, len(y)))
+            if not weights.all():
+                rows = np.flatnonzero(weights)
+                X, target, weights = take_rows(X, rows), target[rows], weights[rows]
+            weights = weights / weights.mean()
+            table = self._start(X, target, weights)
+            folds = deal_folds(target, self.n_members)
+            self._run_epochs({"X": table, "fold": folds, "weight": weights}, target)
+        self.initialize_optimizer()  # its moments would triple a saved model's size
+        self.module_.zero_grad()
+        return self
+
+    def sample_proba(self, X: Data) -> Array:
+        """Return each member's probabilities. Their mean is `predict_proba`.
+
+        Parameters
+        ----------
+        X : frame, array-like or sparse matrix of shape (n_samples, n_features)
+            Rows with the columns seen in fit.
+
+        Returns
+        -------
+        samples : ndarray of shape (n_members, n_samples, n_classes)
+        """
+        logits = torch.cat([logits for _, logits in self.forward_iter(X)])
+        return logits.double().softmax(dim=2).transpose(0, 1).numpy()
+
+    @property
+    def partial_fit(self) -> NoReturn:
+        raise AttributeError(
+            "TabularNet has no partial_fit, since its members would validate on rows "
+            "that they had trained on. Fit it again on all rows, or use MLPNet."
+        )
+
+    def _weigh(self, target: Array, weights: Array) -> Array:
+        """Multiply the rows' weights by those of their classes."""
+        labels, by_class = self.classes_, self.class_weight
+        totals = np.bincount(target, weights, len(labels))
+        if isinstance(by_class, Mapping):
+            if unknown := [label for label in by_class if label not in labels.tolist()]:
+                raise ValueError(
+                    f"class_weight names {unknown}, but the classes are "
+                    f"{preview(labels)}."
+                )
+            factors = np.array([by_class.get(label, 1) for label in labels], float)
+            if not np.all((factors >= 0) & (factors < np.inf)):
+                raise ValueError("class_weight must hold finite numbers, none below 0.")
+        elif by_class is None:
+            factors = np.ones(len(labels))
+        elif isinstance(by_class, str) and by_class == "balanced":
+            factors = 1 / np.where(totals > 0, totals, 1)
+        else:
+            raise ValueError(
+                f"class_weight must be a dict, 'balanced' or None; got {by_class!r}."
+            )
+        if np.count_nonzero(totals * factors) < 2:
+            raise ValueError(
+                "Only one class has rows with a weight above zero; a classifier needs "
+                "two or more."
+            )
+        return weights * factors[target]
+
+    def _start(self, X: Data, target: Array, weights: Array) -> Array:
+        """Learn the columns, make a module for them, and return the encoded table."""
+        self.encoder_ = CategoryEncoder()
+        with seeded(int(torch.randint(2**31, (), device="cpu"))):  # it draws folds
+            table = self.encoder_.fit_transform(X, target)
+        self.is_categorical_ = self.encoder_.is_categorical
+        self.layout_ = Layout.of(table, table.shape[1] - self.is_categorical_.sum())
+        counts = np.bincount(target, weights, len(self.classes_)) + 0.5
+        self.shares_ = counts / counts.sum()
+        self._new_module(len(table))
+        return table
+
+    def _check_table(self, X: Data) -> Array:
+        self.check_is_fitted()
+        X = as_table(X)
+        if not has_fitted_columns(X, self):
+            validate_data(self, X, reset=False, skip_check_array=True)
+        return self.encoder_.transform(X)
+
+    def _batch_rows(self, n_rows: int) -> int:
+        return min(super()._batch_rows(n_rows), math.ceil(n_rows / _MIN_STEPS))
+
+    def initialize_module(self) -> Self:
+        self.module_ = self.module(
+            self.layout_, self.shares_, self.n_members, **self.get_params_for("module")
+        )
+        return self
+
+    def get_default_callbacks(self) -> list[tuple[str, Callback]]:
+        return [*super().get_default_callbacks(), ("stop", OutOfFold())]
+
+    def infer(self, x: Any, **fit_params: Any) -> tuple[Tensor, Tensor]:
+        return super().infer(x["X"] if isinstance(x, Mapping) else x, **fit_params)
+
+    def get_loss(
+        self, y_pred: Any, y_true: Any, X: Any = None, training: bool = False
+    ) -> Tensor:
+        """Return the members' mean log loss on their own rows, and the gates' cost."""
+        logits = y_pred[1]
+        target, rows = to_tensor(y_true, self.device), to_tensor(X, self.device)
+        members = torch.arange(self.n_members, device=logits.device)
+        weights = rows["weight"][:, None] * (rows["fold"][:, None] != members)
+        losses = self.criterion_(logits.mT, target[:, None].expand_as(weights))
+        gates = self.module_.columns.gates.abs().sum(dim=1).mean()
+        return (losses * weights).mean() + _GATE_PENALTY * gates
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        return tags

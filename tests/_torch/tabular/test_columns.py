@@ -1,0 +1,158 @@
+"""TabularNet takes columns as they come, or names the one that it cannot use."""
+
+import datetime
+import tracemalloc
+from decimal import Decimal
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
+from sklearn import config_context
+
+from tests import toys
+
+X, y, _ = toys.raw_table(300)
+
+
+def fit(X, y=y, **params):
+    return toys.tabular_net(random_state=0, **params).fit(X, y)
+
+
+@pytest.fixture(scope="module")
+def net():
+    return fit(X)
+
+
+def as_polars(X):
+    columns = X.astype(object).where(X.notna(), None).to_dict("list")
+    return pl.DataFrame(columns).with_columns(
+        pl.col("region").cast(pl.String).cast(pl.Categorical)
+    )
+
+
+HOLDERS = {
+    "another index": lambda X: X.set_axis(np.arange(len(X))[::-1] // 2),
+    "nullable": lambda X: X.convert_dtypes(),
+    "categoricals": lambda X: X.astype({"job": "category", "shop": "category"}),
+    "objects": lambda X: X.astype({"region": str}).astype(object),
+    "decimals": lambda X: X.assign(age=[Decimal(age) for age in X["age"]]),
+    "polars": as_polars,
+    "array": lambda X: X.astype({"region": str}).to_numpy(),
+    "list": lambda X: X.astype({"region": str}).to_numpy().tolist(),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_every_way_to_hold_a_table_gives_one_result(net, holder):
+    held = HOLDERS[holder](X)
+    assert_allclose(fit(held).predict_proba(held), net.predict_proba(X), atol=1e-6)
+
+
+def test_dtypes_may_differ_between_fit_and_prediction(net):
+    assert X.columns[net.is_categorical_].tolist() == ["job", "shop", "region", "id"]
+    expected = net.predict_proba(X)
+    assert_array_equal(net.predict_proba(as_polars(X)), expected)
+    assert_array_equal(net.predict_proba(X.astype({"region": float})), expected)
+    # A lone row's gap has no type.
+    row = np.flatnonzero(X["job"].isna() & X["income"].isna())[0]
+    lone = X.iloc[[row]].assign(job=np.nan, income=None)
+    assert_allclose(net.predict_proba(lone)[0], expected[row], atol=1e-6)
+
+
+def test_the_frame_and_global_settings_change_nothing(net):
+    before = X.copy()
+    with config_context(transform_output="pandas", enable_metadata_routing=True):
+        assert_array_equal(fit(X).predict_proba(X), net.predict_proba(X))
+    pd.testing.assert_frame_equal(X, before)
+
+
+def test_new_categories_are_all_alike(net):
+    first, second = (net.predict_proba(X.assign(job=w, shop=w)) for w in ("a", "b"))
+    assert_array_equal(first, second)
+    assert first[:, 1].mean() == pytest.approx(np.mean(y == "late"), abs=0.2)
+
+
+def test_an_id_does_not_give_its_label_away(net):
+    renamed = X.assign(id=X["id"] + "new")
+    assert_allclose(net.predict_proba(X)[1:], net.predict_proba(renamed)[1:])
+
+
+@pytest.mark.parametrize("factor", [1e-150, 1e150])
+def test_units_do_not_matter(net, factor):
+    scaled = X.assign(income=X["income"] * factor, age=X["age"] + 1.7e12)
+    assert_allclose(fit(scaled).predict_proba(scaled), net.predict_proba(X), atol=1e-3)
+
+
+def test_wild_values_saturate(net):
+    far, further = (net.predict_proba(X.assign(income=v)) for v in (1e12, 1e300))
+    assert_allclose(far, further, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "columns", [["job"], ["id"], ["constant"], ["owner"], ["empty"], ["empty", "shop"]]
+)
+def test_degenerate_tables(columns):
+    table = X.assign(empty=np.nan)[columns]
+    late = fit(table).predict_proba(table)[:, 1]
+    assert late.mean() == pytest.approx(np.mean(y == "late"), abs=0.08)
+
+
+DAY = datetime.date(2020, 1, 1)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        pd.date_range(DAY, periods=len(X)),
+        pd.date_range(DAY, periods=len(X), tz="UTC"),
+        pd.to_timedelta(np.arange(len(X)), "D"),
+        [DAY] * len(X),
+        [[1, 2]] * len(X),
+        [1.5, "?"] * (len(X) // 2),
+        [1j] * len(X),
+        np.inf,
+    ],
+)
+def test_a_column_that_cannot_be_used_is_named(values):
+    with pytest.raises((TypeError, ValueError), match="The column 'odd' holds"):
+        fit(X.assign(odd=values))
+
+
+def test_a_polars_struct_is_named():
+    with pytest.raises(TypeError, match="The column 'odd' holds lists"):
+        fit(as_polars(X).with_columns(odd=pl.struct("age", "income")))
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        (X.assign(age="old"), "'age' holds strings"),
+        (X.assign(income=-np.inf), "'income' holds infinity"),
+        (X[X.columns[::-1]], "same order"),
+        (X.drop(columns="job"), "job"),
+        (X[:0], "0 sample"),
+    ],
+)
+def test_bad_rows_to_predict(net, rows, message):
+    with pytest.raises(ValueError, match=message):
+        net.predict(rows)
+
+
+def test_a_huge_sparse_table_is_refused():
+    with pytest.raises(ValueError, match="MLPNet, which keeps X sparse"):
+        fit(sparse.csr_array((len(y), 10**6)))
+
+
+def test_thousands_of_categories_are_learnt_in_little_memory():
+    rng = np.random.default_rng(0)
+    codes = rng.integers(2000, size=20_000)
+    table = pd.DataFrame({"code": codes.astype(str)})
+    tracemalloc.start()
+    net = fit(table[:16_000], codes[:16_000] % 2, max_epochs=1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert net.score(table[16_000:], codes[16_000:] % 2) > 0.98
+    assert peak < 16_000 * 2000 / 2  # one-hot booleans would take twice this

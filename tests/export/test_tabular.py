@@ -1,0 +1,63 @@
+"""TabularNet exports with its encoder."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.frozen import FrozenEstimator
+
+from skuncertain import (
+    DeepEnsembleClassifier,
+    LaplaceClassifier,
+    MCDropoutClassifier,
+    NoveltyAwareClassifier,
+    SelectiveClassifier,
+    export,
+)
+from tests import toys
+from tests.export.checks import assert_agrees, run_module, run_onnx
+
+X, y, _ = toys.raw_table(400)
+NEW = toys.raw_table(60, seed=1)[0]
+NEW.loc[:4, "job"], NEW.loc[5:9, "shop"], NEW.loc[10:14, "age"] = "new", None, 999
+NEW["region"] = pd.Categorical(np.arange(60) % 5)
+
+
+def served(path, X):
+    """Write gaps among strings as "", and categorical numbers as floats."""
+    numbers = dict.fromkeys(X.select_dtypes("category"), float)
+    return run_onnx(path, X.fillna({"job": "", "shop": ""}).astype(numbers))
+
+
+def test_the_best_path_from_a_raw_frame(tmp_path):
+    screen = NoveltyAwareClassifier(toys.tabular_net(), false_alarm_rate=0.05)
+    model = SelectiveClassifier(screen, random_state=0).fit(X, y)
+    export.to_onnx(model, X[:20], tmp_path / "model.onnx")
+    for rows in (NEW[:1], NEW):
+        assert_agrees(results := served(tmp_path / "model.onnx", rows), model, rows)
+    assert not results["familiar"][10:15].any()
+    with pytest.raises(TypeError, match=r"CategoryEncoder .* Use to_onnx"):
+        export.to_module(model, X[:20])
+    with pytest.raises(TypeError, match="'job' held strings"):
+        export.to_onnx(model, X[:20].assign(job=np.nan), tmp_path / "model.onnx")
+
+
+def test_samplers_around_a_net_with_only_categories(tmp_path):
+    words, new = (
+        rows[["job", "region", "owner"]].astype({"owner": "category"})
+        for rows in (X, NEW)
+    )
+    net = FrozenEstimator(toys.tabular_net().fit(words, y))
+    samplers = [
+        cls(net, n_passes=3) for cls in (MCDropoutClassifier, LaplaceClassifier)
+    ]
+    model = DeepEnsembleClassifier(samplers).fit(words, y)
+    export.to_onnx(model, words[:20], tmp_path / "model.onnx")
+    assert_agrees(served(tmp_path / "model.onnx", new), model, new)
+
+
+@pytest.mark.parametrize("n_rows", [100, 400])
+def test_a_bare_net_on_numbers_as_a_module(n_rows):
+    rows, new = (table[["age", "income"]].to_numpy() for table in (X, NEW))
+    net = toys.tabular_net().fit(rows[:n_rows], y[:n_rows])
+    module = export.to_module(net, np.nan_to_num(rows[:5]))
+    assert_agrees(run_module(module, new), net, new)
