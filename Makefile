@@ -20,7 +20,7 @@ test-pretrained: .venv/pretrained.installed
 docs: .venv/docs.installed
 	$(BIN)/sphinx-build --fail-on-warning --quiet docs docs/_build
 
-BENCHMARKS ?= mc_dropout serving solvers selective measures laplace quality novelty growth
+BENCHMARKS ?= mc_dropout serving solvers selective measures laplace quality tables novelty growth
 
 # baal, pytorch-ood and laplace-torch pin dependencies that the code we time does not need.
 bench: .venv/bench.installed
@@ -36,5 +36,5 @@ $(BIN)/python:
 # One stamp for each set of extras.
 .venv/demo.installed: EXTRAS = pandas
 .venv/%.installed: setup.cfg constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install -c constraints.txt -e ".[$(or $(EXTRAS),$*)]"
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[$(or $(EXTRAS),$*)]"
 	touch $@

@@ -1,66 +1,53 @@
 """
-Calibrate a net, and find the rows to review
-============================================
+From a raw table to reviewed decisions
+======================================
 
-Train a net for too long on scikit-learn's handwritten digits, compare four ways to
-read it, and list the test rows that a person should look at.
+Fit a calibrated net on the Wisconsin breast cancer table, list the rows that a person
+should look at, and see it refuse garbage.
 """
 
-import pandas as pd
-from sklearn.datasets import load_digits
-from sklearn.frozen import FrozenEstimator
+from sklearn.datasets import load_breast_cancer
 from sklearn.metrics import log_loss
 from sklearn.model_selection import train_test_split
 
 from skuncertain import (
-    MCDropoutClassifier,
-    MLPNet,
-    TemperatureCalibratedClassifier,
+    NoveltyAwareClassifier,
+    SelectiveClassifier,
+    TabularNet,
     predict_frame,
 )
-from skuncertain.metrics import expected_calibration_error
 
-X, y = load_digits(return_X_y=True, as_frame=True)
-X_train, X_rest, y_train, y_rest = train_test_split(
-    X, y, train_size=400, stratify=y, random_state=0
-)
-X_cal, X_test, y_cal, y_test = train_test_split(
-    X_rest, y_rest, train_size=400, stratify=y_rest, random_state=0
-)
+X, y = load_breast_cancer(return_X_y=True, as_frame=True)
+y = y.map({0: "malignant", 1: "benign"})
+X, X_new, y, y_new = train_test_split(X, y, random_state=0)
 
 # %%
-# Without a validation split the net never stops early, and ends up overconfident.
-# ``FrozenEstimator`` lets each wrapper use this one net without training it again.
+# ``TabularNet`` comes out calibrated. The default false alarm rate of 1% would take
+# more rows than this table has.
 
-net = MLPNet(train_split=None, max_epochs=300, random_state=0)
-trained = FrozenEstimator(net.fit(X_train, y_train))
-sampler = MCDropoutClassifier(trained, random_state=0)
-models = {
-    "plain": trained,
-    "calibrated": TemperatureCalibratedClassifier(trained),
-    "MC dropout": sampler,
-    "both": TemperatureCalibratedClassifier(sampler),
-}
-
-scores = {}
-for name, model in models.items():
-    proba = model.fit(X_cal, y_cal).predict_proba(X_test)
-    scores[name] = {
-        "accuracy": model.score(X_test, y_test),
-        "log loss": log_loss(y_test, proba),
-        "ECE": expected_calibration_error(y_test, proba),
-    }
-print(pd.DataFrame(scores).T.round(3))
+screened = NoveltyAwareClassifier(TabularNet(), false_alarm_rate=0.05)
+model = SelectiveClassifier(screened, random_state=0).fit(X, y)
+loss = log_loss(y_new, model.predict_proba(X_new))
+print(f"Log loss on {len(y_new)} new rows: {loss:.3f}")
 
 # %%
-# The least confident rows hold most of the errors.
+# By default a fifth of the rows go to review, and they hold most of the errors.
 
-rows = predict_frame(models["both"], X_test, measure="least_confidence")
-rows = rows.assign(truth=y_test).sort_values("uncertainty", ascending=False)
-print("\nRows to review first:")
-print(rows[["prediction", "truth", "uncertainty"]].head(8).round(2))
+rows = predict_frame(model, X_new, measure="review").assign(truth=y_new)
+accepted, wrong = rows["accepted"], rows["prediction"] != rows["truth"]
+print(f"Accepted: {accepted.sum()} rows, with {wrong[accepted].sum()} wrong")
+print(f"For review: {(~accepted).sum()} rows, with {wrong[~accepted].sum()} wrong\n")
+shown = ["prediction", "probability_malignant", "familiar", "truth"]
+print(rows.nlargest(6, "uncertainty")[shown].round(2))
 
-wrong = rows["prediction"] != rows["truth"]
-print(
-    f"\nThe first 100 of {len(rows)} hold {wrong[:100].sum()} of {wrong.sum()} errors."
-)
+# %%
+# The net alone is confident about garbage. The screen is what stops it.
+
+print()
+for name, garbage in {
+    "A radius of 999": X_new.assign(**{"mean radius": 999}),
+    "The wrong units": 100 * X_new,
+}.items():
+    confidence = model.predict_proba(garbage).max(axis=1).mean()
+    share = model.accept(garbage).mean()
+    print(f"{name}: mean confidence {confidence:.0%}, accepted {share:.0%}")

@@ -54,8 +54,8 @@ class BaseCalibrated(BaseWrapper):
         y : array-like of shape (n_samples,)
             Labels. Optional if X is a Dataset that holds them.
         sample_weight : array-like of shape (n_samples,), default=None
-            Weights for the calibration, and for the estimator if it takes them. A net
-            does not, which gives a warning.
+            Weights for the calibration, and for the estimator if it takes them, as
+            `TabularNet` does. A plain skorch net does not, which gives a warning.
         groups : array-like of shape (n_samples,), default=None
             With a float or an int as `cv`, no group is split between training and
             calibration. A splitter receives them.

@@ -184,8 +184,9 @@ class NoveltyAwareClassifier(BaseWrapper):
         needed = math.ceil(1 / self.false_alarm_rate - 1 - 1e-9)
         warnings.warn(
             f"false_alarm_rate={self.false_alarm_rate} takes {needed} held-out {unit}, "
-            f"and there are {len(novelty)}, so no row will be flagged. Fit on at least "
-            f"{math.ceil(needed / self.cv)} {unit}, or raise cv or false_alarm_rate.",
+            f"and there are {len(novelty)}, so no row will be flagged. Raise cv or "
+            f"false_alarm_rate, or give this wrapper {math.ceil(needed / self.cv)} {unit}"
+            " after any holdout of the wrappers around it.",
             stacklevel=5,
         )
         return np.inf

@@ -110,7 +110,7 @@ def test_the_advised_number_of_rows_is_enough():
     model = NoveltyAwareClassifier(GaussianNB(), false_alarm_rate=0.03)
     with pytest.warns(UserWarning, match="no row will be flagged") as caught:
         assert model.fit(X[:100], y[:100]).is_familiar(FAR).all()
-    needed = int(re.search(r"at least (\d+)", str(caught[0].message))[1])
+    needed = int(re.search(r"this wrapper (\d+)", str(caught[0].message))[1])
     assert not model.fit(X[:needed], y[:needed]).is_familiar(FAR).any()
     with pytest.warns(UserWarning, match="no row will be flagged"):
         model.fit(X[: needed - 1], y[: needed - 1])
