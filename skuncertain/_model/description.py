@@ -129,6 +129,11 @@ class Description:
         return [self, *self.inner.nested] if self.inner else [self]
 
     @property
+    def wrappers(self) -> list[Any]:
+        """Our wrappers around the model, from the outside in."""
+        return [part.final for part in self.nested[:-1]]
+
+    @property
     def ends(self) -> "list[Description]":
         """The models at the bottom of the wrappers, of all members."""
         return [end for member in self.members for end in member.ends] or [self]

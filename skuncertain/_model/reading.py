@@ -22,7 +22,10 @@ _RUN_ROWS = 2**14
 
 
 class Reader(NamedTuple):
-    """A fitted model, and how to interpret what it returns."""
+    """A fitted model, and how to interpret what it returns.
+
+    A saved ensemble holds the fields after the first by position, so keep their order.
+    """
 
     description: Description
     # Of its columns, in their order; a net may have spare ones. None means 0, 1, ...
@@ -73,7 +76,9 @@ class Reader(NamedTuple):
             raise ValueError(
                 f"{type(model.final).__name__} returned NaN probabilities."
             )
-        names = (*model.measures, *model.columns, *["decision"] * model.is_selective)
+        names = [*model.measures, *model.columns]
+        if model.is_selective:
+            names.append("decision")
         scores = {name: partial(model.final._predict_score, X, name) for name in names}
         return [Block(log_proba, samples, scores)]
 

@@ -8,14 +8,13 @@ import copy
 import itertools
 import math
 from collections.abc import Sequence
-from numbers import Integral, Real
 from typing import Any, Self
 
 import numpy as np
 import torch
 from scipy import sparse
 from sklearn.preprocessing import StandardScaler
-from sklearn.utils import check_array, check_consistent_length, check_scalar
+from sklearn.utils import check_array, check_consistent_length
 from sklearn.utils.validation import validate_data
 from skorch.callbacks import Callback
 from torch import Tensor, nn
@@ -26,7 +25,7 @@ from .._arrays.labels import encode
 from .._arrays.rows import has_fitted_columns
 from .._arrays.splits import stratified_holdout
 from .._typing import Array, Data, Net, RandomState
-from .table_net import SMALL_TABLE, TableNet
+from .table_net import SMALL_TABLE, TableNet, check_layers
 from .tensors import as_tensor
 
 _FAR = 1e4  # a mean of this many scales leaves float32 three digits of a column
@@ -47,16 +46,7 @@ class MLP(nn.Module):
     ) -> None:
         super().__init__()
         widths = [n_features, *np.atleast_1d(hidden).tolist()]
-        for width in widths[1:]:
-            check_scalar(width, "module__hidden", Integral, min_val=1)
-        check_scalar(
-            dropout,
-            "module__dropout",
-            Real,
-            min_val=0,
-            max_val=1,
-            include_boundaries="left",
-        )
+        check_layers(widths[1:], dropout)
         self.register_buffer("mean", torch.zeros(n_features))
         self.register_buffer("scale", torch.ones(n_features))
         self.layers = nn.Sequential()

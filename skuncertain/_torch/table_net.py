@@ -1,9 +1,9 @@
 """What our own nets share: they take any labels, and size themselves from a table."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,13 @@ from .numbering import numbered
 from .tensors import ARRAYS, Batch, as_tensor, map_tensors
 
 SMALL_TABLE = 200
+
+
+def check_layers(widths: Iterable[int], dropout: float) -> None:
+    for width in widths:
+        check_scalar(width, "module__hidden", Integral, min_val=1)
+    bounds = {"min_val": 0, "max_val": 1, "include_boundaries": "left"}
+    check_scalar(dropout, "module__dropout", Real, **bounds)
 
 
 class TableLoader:

@@ -72,5 +72,5 @@ def _read_outside(reader: Reader, valid: Data) -> tuple[Reader, Data, Array]:
 
 def _labels(reader: Reader) -> Array:
     """Return the labels that the net's numbered targets stand for."""
-    wrappers = [part.final for part in reader.description.nested[:-1]]
+    wrappers = reader.description.wrappers
     return np.asarray(wrappers[-1]._column_labels if wrappers else reader.labels)

@@ -70,7 +70,7 @@ class BaseCalibrated(BaseWrapper):
         return self._check_and_fit(X, y, params, groups)
 
     def _check_params(self, template: Description) -> None:
-        shifts = (part for part in template.nested[:-1] if part.final._shifts_priors)
+        shifts = (wrapper._shifts_priors for wrapper in template.wrappers)
         if not template.is_trained and any(shifts):
             raise TypeError(
                 "Calibrating on the training rows would undo PriorShiftClassifier. "

@@ -302,8 +302,7 @@ class SelectiveClassifier(BaseWrapper):
 
 def _warn_of_other_shares(model: Description, y: Array) -> None:
     """Warn if the model expects other shares of the classes than the rows have."""
-    shifts = [part.final for part in model.nested[:-1] if part.final._shifts_priors]
-    for shift in shifts:
+    for shift in (wrapper for wrapper in model.wrappers if wrapper._shifts_priors):
         if np.array_equal(shift.priors_, shift.source_priors_):
             continue  # it changes nothing
         columns = find_columns(y, shift.classes_)

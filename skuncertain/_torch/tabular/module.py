@@ -1,14 +1,13 @@
 """Several dense nets that run as one, through batched matrix products."""
 
 import math
-from numbers import Integral, Real
 
 import numpy as np
 import torch
-from sklearn.utils import check_scalar
 from torch import Tensor, nn
 
 from ..._typing import Array
+from ..table_net import check_layers
 from .layout import N_BINS, Layout, slopes, squash
 
 ALL = slice(None)
@@ -110,15 +109,7 @@ class Members(nn.Module):
         self, layout: Layout, shares: Array, n_members: int, hidden: int, dropout: float
     ) -> None:
         super().__init__()
-        check_scalar(hidden, "module__hidden", Integral, min_val=1)
-        check_scalar(
-            dropout,
-            "module__dropout",
-            Real,
-            min_val=0,
-            max_val=1,
-            include_boundaries="left",
-        )
+        check_layers([hidden], dropout)
         self.columns = Columns(layout, n_members)
         widths = len(self.columns.owners), hidden
         self.hidden = nn.ModuleList(PackedLinear(n_members, n, hidden) for n in widths)
