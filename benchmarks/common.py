@@ -12,6 +12,11 @@ from sklearn.model_selection import train_test_split
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from threadpoolctl import threadpool_limits
 
+TABLES = [
+    *("wine_quality_red", "wine_quality_white", "covertype_sample", "adult"),
+    *("bank_marketing", "credit_default", "magic", "optdigits", "satimage"),
+]
+
 
 def use_one_thread():
     torch.set_num_threads(1)
@@ -26,20 +31,28 @@ def load(name):
     return dict(np.load(path)) if path.suffix == ".npz" else pd.read_csv(path)
 
 
-def split_table(name, seed, at_most=6000):
-    """Return encoded (X, y) for training and for testing, with no repeated row."""
+def load_table(name, seed, at_most=None):
+    """Return a shuffled frame with no repeated row, and its numbered labels."""
     X = load(name).drop_duplicates().sample(frac=1, random_state=seed)[:at_most]
     y = X.pop("target")
     y = np.unique(y >= 7 if name == "wine_quality_red" else y, return_inverse=True)[1]
-    if name == "covertype_sample":
-        X = X.astype({"Soil_Type": str})
+    return X.astype({"Soil_Type": str}) if name == "covertype_sample" else X, y
+
+
+def column_encoder():
+    return make_column_transformer(
+        (StandardScaler(), make_column_selector(dtype_include="number")),
+        remainder=OneHotEncoder(handle_unknown="ignore", sparse_output=False),
+    )
+
+
+def split_table(name, seed, at_most=6000):
+    """Return encoded (X, y) for training and for testing."""
+    X, y = load_table(name, seed, at_most)
     X, X_test, y, y_test = train_test_split(
         X, y, test_size=1 / 3, stratify=y, random_state=seed
     )
-    encoder = make_column_transformer(
-        (StandardScaler(), make_column_selector(dtype_include="number")),
-        remainder=OneHotEncoder(handle_unknown="ignore", sparse_output=False),
-    ).fit(X)
+    encoder = column_encoder().fit(X)
     return (encoder.transform(X), y), (encoder.transform(X_test), y_test)
 
 

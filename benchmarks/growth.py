@@ -46,6 +46,7 @@ def on_axes(display):
 
 JOBS = {
     "MLPNet": estimator(NET),
+    "TabularNet": estimator(sku.TabularNet(max_epochs=1)),
     **{
         name: estimator(getattr(sku, name)(NET))
         for name in sku.__all__

@@ -5,7 +5,7 @@ import warnings
 
 import numpy as np
 import pandas as pd
-from common import load, show, split_table, use_one_thread
+from common import TABLES, load, show, split_table, use_one_thread
 from joblib import Parallel, delayed
 from probmetrics.calibrators import get_calibrator
 from scipy.special import softmax
@@ -26,10 +26,6 @@ from skuncertain import (
 from skuncertain.calibration import MatrixScaling, TemperatureScaling
 from skuncertain.metrics import debiased_calibration_error
 
-TABLES = [
-    *("wine_quality_red", "wine_quality_white", "covertype_sample", "adult"),
-    *("bank_marketing", "credit_default", "magic", "optdigits", "satimage"),
-]
 LOGITS = [
     *("cifar10_densenet40_ce", "cifar10_resnet50_brier"),
     *("cifar10_wrn26_10_focal", "cifar100_resnet50_brier"),

@@ -185,8 +185,8 @@ class NoveltyAwareClassifier(BaseWrapper):
         warnings.warn(
             f"false_alarm_rate={self.false_alarm_rate} takes {needed} held-out {unit}, "
             f"and there are {len(novelty)}, so no row will be flagged. Raise cv or "
-            f"false_alarm_rate, or give this wrapper {math.ceil(needed / self.cv)} {unit}"
-            " after any holdout of the wrappers around it.",
+            f"false_alarm_rate, or give this wrapper {math.ceil(needed / self.cv)} "
+            f"{unit} after any holdout of the wrappers around it.",
             stacklevel=5,
         )
         return np.inf
