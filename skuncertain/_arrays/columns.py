@@ -14,10 +14,19 @@ _NUMBERS = Real | Decimal | np.bool_
 def split_columns(X: Data) -> list[Array]:
     """Return the columns of a frame, or of a dense table that NumPy can hold."""
     if hasattr(X, "columns"):
-        return [np.asarray(X[name]) for name in X.columns]
+        return [values_of(X[name]) for name in X.columns]
     # NumPy would turn the numbers of a list into strings, if it has any.
     table = np.asarray(to_host(X), object if isinstance(X, list | tuple) else None)
     return list(table.reshape(len(table), -1).T)
+
+
+def values_of(series: Data) -> Array:
+    """Return a frame's column as an array, in which a gap changes no other value."""
+    if str(getattr(series, "dtype", "")) != "category":
+        return np.asarray(series)
+    # With a gap, pandas would turn the interval (1, 2] into (1.0, 2.0].
+    categories = np.asarray(series.cat.categories.astype(object))
+    return np.append(categories, np.array([None]))[series.cat.codes]
 
 
 def declared_categorical(X: Data, n_columns: int) -> list[bool]:
@@ -57,6 +66,6 @@ def as_words(column: Array) -> Array:
 def _as_word(value: object) -> str:
     if is_missing(value):
         return ""
-    # One gap turns a column's 1 into 1.0.
-    is_whole = isinstance(value, float | np.floating) and float(value).is_integer()
-    return str(int(value) if is_whole else value)  # type: ignore[call-overload]
+    if isinstance(value, float | np.floating):  # one gap turns a column's 1 into 1.0
+        return str(int(value) if float(value).is_integer() else float(value))
+    return str(value)

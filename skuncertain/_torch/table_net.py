@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
+from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags, check_scalar
 from skorch import NeuralNetClassifier
 from skorch.callbacks import Callback
@@ -77,6 +78,20 @@ class TableNet(NeuralNetClassifier):
         columns = super().predict(X)
         return self.classes_[columns]
 
+    def initialize(self) -> Self:
+        if not hasattr(self, "classes_inferred_"):
+            raise NotFittedError(
+                f"{type(self).__name__} takes its size from a table, so only fit can "
+                "initialize it. Save it with joblib or pickle, not with save_params."
+            )
+        return super().initialize()
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        if "labels_in_training_" in state:  # a checkpoint is being saved
+            state["classes_inferred_"] = state.pop("labels_in_training_")
+        return state
+
     @contextmanager
     def _fitting(self) -> Iterator[None]:
         """Seed a fit, and undo it if it fails."""
@@ -118,9 +133,11 @@ class TableNet(NeuralNetClassifier):
         labels, target = self.classes_, target.astype(np.int64)
         with numbered(self, labels, np.int64, self._check_table):
             # Scoring callbacks compare predictions with the numbered targets.
+            self.labels_in_training_ = labels
             self.classes_inferred_ = np.arange(len(labels))
             super().partial_fit(Dataset(X, target), target)
             self.classes_inferred_ = labels
+            del self.labels_in_training_
 
     def get_default_callbacks(self) -> list[tuple[str, Callback]]:
         # Accuracy would take longer than an epoch on a small table.

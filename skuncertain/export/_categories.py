@@ -79,15 +79,17 @@ def encode(graph: Graph, encoder: Any, table: Table) -> Table:
 def encode_table(graph: Graph, encoder: CategoryEncoder, table: Table) -> Table:
     """Convert the encoder of a `TabularNet` that has categories."""
     assert encoder.ordinal is not None
-    codes: list[Column] = []
-    positions = np.flatnonzero(encoder.is_categorical).tolist()
-    for i, words in zip(positions, encoder.ordinal.categories_, strict=True):
-        index = _look_up(graph, table[i], _as_held(words, table[i], encoder.names[i]))
+    schema, codes = encoder.schema, []
+    numbers = list(compress(table, ~schema.is_categorical))
+    positions = np.flatnonzero(schema.is_categorical).tolist()
+    for j, words in enumerate(encoder.ordinal.categories_):
+        column, name = table[positions[j]], schema.names[positions[j]]
+        index = _look_up(graph, column, _as_held(words, column, name))
         by_index = np.append(np.arange(len(words), dtype=float), RARE)
         codes += columns_of(graph.add("Gather", by_index, index), 1)
-    numbers = list(compress(table, ~encoder.is_categorical))
-    if encoder.target is not None:
-        numbers += encode(graph, encoder.target, list(compress(codes, encoder.is_many)))
+        if (shares := encoder.shares.get(j)) is not None:
+            found = graph.add("Flatten", graph.add("Gather", shares, index))
+            numbers += columns_of(found, shares.shape[1])
     return numbers + codes
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 from scipy import sparse
 
+from .._arrays.columns import values_of
 from .._arrays.containers import is_missing, to_host
 from .._typing import Array, Data
 from ._graph import Graph
@@ -49,7 +50,7 @@ def _as_array(X: Data) -> Array:
 
 
 def _as_column(column: Any) -> Array:
-    values = _as_array(column).reshape(-1, 1)
+    values = _as_array(values_of(column)).reshape(-1, 1)
     # pandas' nullable numbers may have gaps, even if these rows have none.
     is_nullable = hasattr(column.dtype, "na_value") and values.dtype.kind in "biu"
     return values.astype(float) if is_nullable else values

@@ -61,3 +61,11 @@ def test_a_bare_net_on_numbers_as_a_module(n_rows):
     net = toys.tabular_net().fit(rows[:n_rows], y[:n_rows])
     module = export.to_module(net, np.nan_to_num(rows[:5]))
     assert_agrees(run_module(module, new), net, new)
+
+
+def test_bins_with_a_gap_are_served_by_name(tmp_path):
+    bins = pd.DataFrame({"age": pd.cut(X["age"], [20, 30, 50, 80])})
+    net = toys.tabular_net().fit(bins, y)
+    export.to_onnx(net, bins, tmp_path / "model.onnx")
+    found = run_onnx(tmp_path / "model.onnx", {"age": np.array([["(20, 30]"]], object)})
+    assert_agrees(found, net, bins[X["age"] == 25][:1])

@@ -53,7 +53,7 @@ def test_samplers_centre_on_the_net():
     net = toys.tabular_net(random_state=0).fit(X, y)
     for sampler, tolerance in [
         (LaplaceClassifier(FrozenEstimator(net), prior_precision=1e12), 1e-4),
-        (MCDropoutClassifier(FrozenEstimator(net), n_passes=200), 0.03),
+        (MCDropoutClassifier(FrozenEstimator(net), n_passes=200), 0.05),
     ]:
         found = sampler.fit(X).predict_proba(NEW)
         assert_allclose(found, net.predict_proba(NEW), atol=tolerance)

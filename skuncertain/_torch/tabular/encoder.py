@@ -1,147 +1,99 @@
-"""From a table as people hold it to one array of floats."""
+"""From a table's numbers and words to one array of floats."""
 
-import warnings
 from collections import Counter
 
 import numpy as np
-from scipy import sparse
-from sklearn import config_context
-from sklearn.preprocessing import OrdinalEncoder, TargetEncoder
-from sklearn.utils import check_array
+import torch
+from sklearn.preprocessing import OrdinalEncoder
 
-from ..._arrays.columns import (
-    are_numbers,
-    as_numbers,
-    as_words,
-    declared_categorical,
-    split_columns,
-    types_in,
-)
-from ..._arrays.containers import to_host
 from ..._typing import Array, Data
+from .schema import Cells, Schema, as_table
 
 RARE = -1  # the code of a category that training saw once, or never
-MAX_SPARSE_VALUES = 2**27  # a gigabyte, once dense
-_MANY_CATEGORIES = 10
-_TARGET_FOLDS = 5  # as in `TargetEncoder`
-
-
-def as_table(X: Data) -> Data:
-    """Return a frame as it is, and any other table as a dense array."""
-    if hasattr(X, "columns") and min(X.shape) > 0:
-        return X
-    if sparse.issparse(X):
-        if np.prod(X.shape) > MAX_SPARSE_VALUES:
-            raise ValueError(
-                f"TabularNet makes sparse input dense, up to {MAX_SPARSE_VALUES:,} "
-                f"values, and X has shape {X.shape}. Pass the columns as they were "
-                "before one-hot encoding, or use MLPNet, which keeps X sparse."
-            )
-        X = X.toarray()
-    X = np.asarray(X, object) if isinstance(X, list | tuple) else to_host(X)
-    return check_array(X, dtype=None, ensure_all_finite=False, estimator="TabularNet")
+_MANY_CATEGORIES = 10  # a column with more is target-encoded too
+_MAX_SHARES = 16  # the width of a target encoding
+_PRIOR_ROWS = 10  # a target encoding starts from this many average rows
 
 
 class CategoryEncoder:
     """Gives a table's numbers as they are, then target encodings, then category codes.
 
-    A gap is NaN among numbers, and a category of its own among words. Codes count from
-    a column's commonest category.
+    A gap is a category of its own. Codes count from a column's commonest category.
 
     Attributes
     ----------
-    is_categorical : ndarray of shape (n_columns,) and dtype bool
     ordinal : OrdinalEncoder or None
         From words to codes.
-    target : TargetEncoder or None
-        From the codes that `is_many` marks, to the shares of the classes.
+    shares : dict
+        For some columns of codes, a table with each code's target encoding. Its last
+        row is that of `RARE`. scikit-learn's `TargetEncoder` would ignore the weights.
     """
 
-    ordinal: OrdinalEncoder | None = None
-    target: TargetEncoder | None = None
+    def __init__(self, schema: Schema) -> None:
+        self.schema = schema
+        self.ordinal: OrdinalEncoder | None = None
+        self.shares: dict[int, Array] = {}
 
-    def fit_transform(self, X: Data, y: Array) -> Array:
-        """Learn the columns. No row's target encoding comes from its own label."""
-        self.names = list(getattr(X, "columns", range(X.shape[1])))
-        columns, declared = split_columns(X), declared_categorical(X, len(self.names))
-        self.is_categorical = np.array(
-            [
-                is_declared or _holds_words(column, name)
-                for column, name, is_declared in zip(
-                    columns, self.names, declared, strict=True
-                )
-            ]
-        )
-        numbers, words = self._read(columns)
-        if not words.size:
-            return numbers
+    def fit_transform(
+        self, cells: Cells, target: Array, weights: Array, folds: Array
+    ) -> Array:
+        """Learn the categories. No row's target encoding comes from its own label."""
+        if not cells.words.size:
+            return cells.numbers
         self.ordinal = OrdinalEncoder(
-            categories=list(map(_repeated, words.T)),
+            categories=list(map(_repeated, cells.words.T)),
             handle_unknown="use_encoded_value",
             unknown_value=RARE,
         ).set_output(transform="default")
-        codes = self.ordinal.fit_transform(words)
-        self.is_many = codes.max(axis=0) >= _MANY_CATEGORIES
-        if not self.is_many.any() or np.bincount(y).max() < _TARGET_FOLDS:
-            return np.hstack([numbers, codes])
-        self.target = TargetEncoder(smooth=10.0).set_output(transform="default")
-        # With routing on, scikit-learn 1.9's encoder fails for want of `groups`.
-        with warnings.catch_warnings(), config_context(enable_metadata_routing=False):
-            warnings.filterwarnings("ignore", "The least populated class")
-            shares = self.target.fit_transform(codes[:, self.is_many], y)
-        return np.hstack([numbers, shares, codes])
+        codes = self.ordinal.fit_transform(cells.words).astype(int)
+        vectors, encodings = _class_vectors(target), []
+        for i, column in enumerate(codes.T):
+            if column.max() >= _MANY_CATEGORIES:
+                self.shares[i] = _mean_by_code(column, vectors, weights)
+                encodings.append(_cross_fit(column, vectors, weights, folds))
+        return np.hstack([cells.numbers, *encodings, codes])
 
     def transform(self, X: Data) -> Array:
-        numbers, words = self._read(split_columns(as_table(X)))
+        columns = self.schema.split(as_table(X))
+        numbers, words = self.schema.read(columns)
         if self.ordinal is None:
             return numbers
-        codes = self.ordinal.transform(words)
-        if self.target is None:
-            return np.hstack([numbers, codes])
-        shares = self.target.transform(codes[:, self.is_many])
-        return np.hstack([numbers, shares, codes])
-
-    def _read(self, columns: list[Array]) -> tuple[Array, Array]:
-        """Return the numeric columns as floats, and the others as strings."""
-        n_rows = len(columns[0])
-        numbers = np.empty((n_rows, np.sum(~self.is_categorical)))
-        for position, i in enumerate(np.flatnonzero(~self.is_categorical)):
-            numbers[:, position] = _check_numbers(columns[i], self.names[i])
-        words = [as_words(columns[i]) for i in np.flatnonzero(self.is_categorical)]
-        return numbers, np.array(words, object).reshape(-1, n_rows).T
-
-
-def _holds_words(column: Array, name: object) -> bool:
-    """Tell strings from numbers, and refuse a column that is neither."""
-    types = types_in(column)
-    if column.ndim == 1 and are_numbers(types):
-        return False
-    if column.ndim == 1 and all(issubclass(kind, str) for kind in types):
-        return True
-    found = sorted(kind.__name__ for kind in types) if column.ndim == 1 else ["lists"]
-    raise TypeError(
-        f"The column {name!r} holds {' and '.join(found)}. Each column of the X "
-        "argument must be all strings or all numbers, apart from gaps. Turn a date "
-        "into numbers such as an age in days, write a placeholder as a gap, give the "
-        "column the dtype 'category', or drop it."
-    )
-
-
-def _check_numbers(column: Array, name: object) -> Array:
-    if _holds_words(column, name):
-        raise ValueError(
-            f"The column {name!r} holds strings, but held only numbers or gaps in fit. "
-            "Convert it to numbers."
-        )
-    numbers = as_numbers(column)
-    if np.isinf(numbers).any():
-        raise ValueError(
-            f"The column {name!r} holds infinity. Replace that with NaN or a number."
-        )
-    return numbers
+        codes = self.ordinal.transform(words).astype(int)
+        positions = np.flatnonzero(self.schema.is_categorical).tolist()
+        for i, is_new in zip(positions, codes.T == RARE, strict=True):
+            self.schema.check_new(i, columns[i][is_new])
+        encodings = [table[codes[:, i]] for i, table in self.shares.items()]
+        return np.hstack([numbers, *encodings, codes])
 
 
 def _repeated(words: Array) -> list[str]:
     """Return the categories that have several rows, or else one, commonest first."""
     counts = sorted(Counter(words).items(), key=lambda item: (-item[1], item[0]))
     return [word for word, count in counts if count > 1] or [counts[0][0]]
+
+
+def _class_vectors(target: Array) -> Array:
+    """Return each row's label one-hot, or a random projection of that if it is wide."""
+    n_classes = target.max() + 1
+    if n_classes > _MAX_SHARES:
+        return torch.randn(n_classes, _MAX_SHARES, device="cpu").numpy()[target]
+    return np.eye(n_classes)[target, int(n_classes == 2) :]
+
+
+def _mean_by_code(codes: Array, vectors: Array, weights: Array) -> Array:
+    """Return each code's weighted mean vector, shrunk toward the mean of all."""
+    weighted = weights[:, None] * np.c_[vectors, np.ones(len(codes))]
+    totals = np.zeros((codes.max() + 2, weighted.shape[1]))
+    np.add.at(totals, codes, weighted)
+    totals += _PRIOR_ROWS * weighted.mean(axis=0)
+    return totals[:, :-1] / totals[:, -1:]
+
+
+def _cross_fit(codes: Array, vectors: Array, weights: Array, folds: Array) -> Array:
+    """Encode each fold's rows by the other folds."""
+    encoded = np.empty(vectors.shape)
+    for fold in np.unique(folds):
+        inside = folds == fold
+        means = _mean_by_code(codes, vectors, weights * ~inside)
+        encoded[inside] = means[codes[inside]]
+    return encoded

@@ -15,17 +15,21 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 from ..._arrays.rows import iter_runs
 from ..._typing import Array, Data, Net
 
-_MIN_FOLDS = 8
+MIN_FOLDS = 8
 _DECAY = 0.98  # of the moving average, at each step
 _GAIN = 1e-3  # a smaller relative fall of the loss is no progress
 _RUN_ROWS = 2048
 
 
-def deal_folds(target: Array, n_members: int) -> Array:
-    """Deal each class's rows out to the folds. Member m leaves out fold m."""
-    order = np.lexsort((torch.randperm(len(target), device="cpu").numpy(), target))
+def deal_folds(target: Array, sources: Array, n_members: int) -> Array:
+    """Deal each class's rows out to the folds. Member m leaves out fold m.
+
+    Rows that are copies of one source go to consecutive folds.
+    """
+    shuffled = torch.randperm(len(target), device="cpu").numpy()[sources]
+    order = np.lexsort((shuffled, target))
     folds = np.empty(len(target), int)
-    folds[order] = np.arange(len(target)) % max(n_members, _MIN_FOLDS)
+    folds[order] = np.arange(len(target)) % max(n_members, MIN_FOLDS)
     return folds
 
 

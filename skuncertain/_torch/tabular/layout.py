@@ -9,6 +9,7 @@ from torch import Tensor
 from ..._typing import Array
 
 N_BINS = 24
+FAR = 1e6  # scaled values are clipped here, so that their squares fit in float32
 _MAX_LEVELS = 32  # a column's rarer categories have only their target encoding
 
 Values = TypeVar("Values", Array, Tensor)
@@ -25,36 +26,42 @@ class Layout:
 
     # One row for each column of numbers.
     centre: Array
-    scale: Array  # of the bulk of its values
+    scale: Array  # of the bulk of its values; infinite if they are all equal
     spread: Array  # of all of them
     edges: Array  # of its bins, squashed
     fills: Array  # how full each bin is, on average
-    # The columns of numbers that have gaps.
+    # The columns of numbers that have gaps, and values too.
     gappy: Array
     # Each category that gets an indicator, as its column and its code.
     level_columns: Array
     level_codes: Array
+    # One row for each member, as `find_steps` gives them.
+    step_columns: Array
+    step_thresholds: Array
     n_columns: int
 
     @classmethod
-    def of(cls, table: Array, n_numbers: int) -> Self:
+    def of(cls, table: Array, n_numbers: int, steps: tuple[Array, Array]) -> Self:
         numbers, codes = table[:, :n_numbers], table[:, n_numbers:]
         centre, scale, spread = np.empty((3, n_numbers))
         edges, fills = np.empty((n_numbers, N_BINS + 1)), np.empty((n_numbers, N_BINS))
         for i, column in enumerate(numbers.T):
             centre[i], scale[i], spread[i] = _scales(column[~np.isnan(column)])
-            scaled = np.nan_to_num((column - centre[i]) / scale[i]).clip(-1e6, 1e6)
+            scaled = np.nan_to_num((column - centre[i]) / scale[i]).clip(-FAR, FAR)
             edges[i], fills[i] = _bins(squash(scaled))
         n_levels = (codes.max(axis=0) + 1).clip(max=_MAX_LEVELS).astype(int)
+        is_gap = np.isnan(numbers)
         return cls(
             centre=centre,
             scale=scale,
             spread=spread,
             edges=edges,
             fills=fills,
-            gappy=np.flatnonzero(np.isnan(numbers).any(axis=0)),
+            gappy=np.flatnonzero(is_gap.any(axis=0) & ~is_gap.all(axis=0)),
             level_columns=n_numbers + np.repeat(np.arange(len(n_levels)), n_levels),
             level_codes=np.array([code for n in n_levels for code in range(n)], float),
+            step_columns=steps[0],
+            step_thresholds=steps[1],
             n_columns=table.shape[1],
         )
 
@@ -67,10 +74,10 @@ def slopes(edges: Array) -> Array:
 
 def _scales(known: Array) -> tuple[float, float, float]:
     if not len(known):
-        return 0, 1, 1
+        return 0, np.inf, 1
     lowest, lower, median, upper, highest = np.quantile(known, np.linspace(0, 1, 5))
     if (span := highest - lowest) == 0:
-        return median, 1, 1
+        return median, np.inf, 1
     # Standardising a rare indicator would turn it into an outlier.
     spread = span * max(((known - median) / span).std(), 0.1)
     return median, upper - lower or span / 2, spread

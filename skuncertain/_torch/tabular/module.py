@@ -8,18 +8,19 @@ from torch import Tensor, nn
 
 from ..._typing import Array
 from ..table_net import check_layers
-from .layout import N_BINS, Layout, slopes, squash
+from .layout import FAR, N_BINS, Layout, slopes, squash
+from .steps import N_STEPS
 
 ALL = slice(None)
-_FAR = 1e6  # scaled values are clipped here, so that their squares fit in float32
+_STEP_HEIGHT = 0.75  # higher suits sharp rules, and lower smooth effects
 _GATE_SPEED = 5  # gates learn this many times as fast as the weights
 
 
 class Columns(nn.Module):
     """Turns the encoded table into each member's features.
 
-    A number passes through two learned piecewise-linear curves, which can put a sharp
-    threshold anywhere (Gorishniy et al., 2022). Gaps and categories become indicators.
+    A number passes through two learned piecewise-linear curves, as in Gorishniy et al.
+    (2022). Gaps, categories and each member's steps become indicators.
     """
 
     centre: Tensor
@@ -31,7 +32,9 @@ class Columns(nn.Module):
     gappy: Tensor
     level_columns: Tensor
     level_codes: Tensor
-    owners: Tensor
+    step_columns: Tensor
+    step_thresholds: Tensor
+    owners: Tensor  # the column of each feature but the steps
 
     def __init__(self, layout: Layout, n_members: int) -> None:
         super().__init__()
@@ -48,6 +51,8 @@ class Columns(nn.Module):
             "gappy": layout.gappy,
             "level_columns": layout.level_columns,
             "level_codes": layout.level_codes,
+            "step_columns": layout.step_columns,
+            "step_thresholds": layout.step_thresholds,
             "owners": np.r_[numbers, numbers, layout.gappy, layout.level_columns],
         }.items():
             self.register_buffer(name, torch.tensor(values))
@@ -71,7 +76,9 @@ class Columns(nn.Module):
         is_level = X[:, self.level_columns] == self.level_codes
         marks = torch.cat([is_gap[:, self.gappy], is_level], dim=1).to(line)
         marks = marks.expand(curves.shape[1], -1, -1)
-        return torch.cat([line + curves[0], curves[1], marks], dim=2)
+        is_above = X[:, self.step_columns[members]] > self.step_thresholds[members]
+        steps = _STEP_HEIGHT * is_above.transpose(0, 1).to(line)
+        return torch.cat([line + curves[0], curves[1], marks, steps], dim=2)
 
     def unlearned(self, X: Tensor) -> Tensor:
         """Return the columns with nothing squashed or gated, so that garbage shows."""
@@ -82,7 +89,7 @@ class Columns(nn.Module):
     def _standardise(self, X: Tensor, unit: Tensor) -> tuple[Tensor, Tensor]:
         numbers = X[:, : self.n_numbers]
         scaled = ((numbers - self.centre) / unit).masked_fill(numbers.isnan(), 0)
-        return scaled.clamp(-_FAR, _FAR).to(self.lows.dtype), numbers.isnan()
+        return scaled.clamp(-FAR, FAR).to(self.lows.dtype), numbers.isnan()
 
 
 class PackedLinear(nn.Module):
@@ -111,7 +118,7 @@ class Members(nn.Module):
         super().__init__()
         check_layers([hidden], dropout)
         self.columns = Columns(layout, n_members)
-        widths = len(self.columns.owners), hidden
+        widths = len(self.columns.owners) + N_STEPS, hidden
         self.hidden = nn.ModuleList(PackedLinear(n_members, n, hidden) for n in widths)
         self.head = PackedLinear(n_members, hidden, len(shares))
         self.head.bias.data[:] = torch.tensor(shares).log()
@@ -134,6 +141,7 @@ class Members(nn.Module):
     def run(self, X: Tensor, members: slice = ALL) -> tuple[Tensor, Tensor]:
         """Return some members' last features, and their logits with no temperature."""
         gates = self.columns.gates[:, self.columns.owners]
+        gates = nn.functional.pad(gates, (0, N_STEPS), value=1)
         first, second = self.hidden
         hidden = self._activate(first(self.columns(X, members), members, gates))
         hidden = self._activate(second(hidden, members))

@@ -13,17 +13,19 @@ from skorch.callbacks import Callback
 from skorch.utils import to_tensor
 from torch import Tensor, nn
 
-from ..._arrays.labels import check_label_count, encode, preview
+from ..._arrays.labels import check_label_count, encode
 from ..._arrays.rows import count_rows, has_fitted_columns, take_rows
 from ..._arrays.validation import check_weights
-from ..._seeding import seeded
 from ..._typing import Array, Data, RandomState
 from ..table_net import TableNet
-from .encoder import CategoryEncoder, as_table
+from .encoder import CategoryEncoder
 from .folds import OutOfFold, deal_folds
 from .layout import Layout
 from .module import Members
 from .optimizer import MuonAdam
+from .schema import Cells, Schema, as_table
+from .steps import find_steps
+from .weighting import class_factors, count_copies
 
 _MIN_STEPS = 4  # in an epoch
 _GATE_PENALTY = 2e-3
@@ -130,7 +132,8 @@ class TabularNet(TableNet):
         y : array-like of shape (n_samples,)
             Labels.
         sample_weight : array-like of shape (n_samples,), default=None
-            Only their ratios matter. A row of weight zero is left out.
+            Only their ratios matter. They may be the counts of an aggregated table. A
+            row of weight zero is left out.
 
         Returns
         -------
@@ -148,13 +151,9 @@ class TabularNet(TableNet):
             check_label_count(y, count_rows(X))
             self._learn_classes(y)
             target = encode(y, self.classes_)
-            weights = self._weigh(target, check_weights(sample_weight, len(y)))
-            if not weights.all():
-                rows = np.flatnonzero(weights)
-                X, target, weights = take_rows(X, rows), target[rows], weights[rows]
-            weights = weights / weights.mean()
-            table = self._start(X, target, weights)
-            folds = deal_folds(target, self.n_members)
+            weights = check_weights(sample_weight, len(y))
+            cells, target, weights, folds = self._read(X, target, weights)
+            table = self._start(cells, target, weights, folds)
             self._run_epochs({"X": table, "fold": folds, "weight": weights}, target)
         self.initialize_optimizer()  # its moments would triple a saved model's size
         self.module_.zero_grad()
@@ -182,41 +181,32 @@ class TabularNet(TableNet):
             "that they had trained on. Fit it again on all rows, or use MLPNet."
         )
 
-    def _weigh(self, target: Array, weights: Array) -> Array:
-        """Multiply the rows' weights by those of their classes."""
-        labels, by_class = self.classes_, self.class_weight
-        totals = np.bincount(target, weights, len(labels))
-        if isinstance(by_class, Mapping):
-            if unknown := [label for label in by_class if label not in labels.tolist()]:
-                raise ValueError(
-                    f"class_weight names {unknown}, but the classes are "
-                    f"{preview(labels)}."
-                )
-            factors = np.array([by_class.get(label, 1) for label in labels], float)
-            if not np.all((factors >= 0) & (factors < np.inf)):
-                raise ValueError("class_weight must hold finite numbers, none below 0.")
-        elif by_class is None:
-            factors = np.ones(len(labels))
-        elif isinstance(by_class, str) and by_class == "balanced":
-            factors = 1 / np.where(totals > 0, totals, 1)
-        else:
-            raise ValueError(
-                f"class_weight must be a dict, 'balanced' or None; got {by_class!r}."
-            )
-        if np.count_nonzero(totals * factors) < 2:
-            raise ValueError(
-                "Only one class has rows with a weight above zero; a classifier needs "
-                "two or more."
-            )
-        return weights * factors[target]
+    def _read(
+        self, X: Data, target: Array, weights: Array
+    ) -> tuple[Cells, Array, Array, Array]:
+        """Return the rows to train on, their labels, weights of mean 1, and folds."""
+        totals = np.bincount(target, weights, len(self.classes_))
+        factors = class_factors(self.class_weight, self.classes_, totals)
+        rows = np.flatnonzero(weights * factors[target])
+        X, target, weights = take_rows(X, rows), target[rows], weights[rows]
+        schema = Schema.of(X)
+        self.encoder_ = CategoryEncoder(schema)
+        self.is_categorical_ = schema.is_categorical
+        cells = schema.read(schema.split(X))
+        copies = count_copies(cells, target, weights)
+        sources = np.repeat(np.arange(len(rows)), copies)
+        weights, target = (weights * factors[target] / copies)[sources], target[sources]
+        folds = deal_folds(target, sources, self.n_members)
+        cells = Cells(cells.numbers[sources], cells.words[sources])
+        return cells, target, weights / weights.mean(), folds
 
-    def _start(self, X: Data, target: Array, weights: Array) -> Array:
+    def _start(
+        self, cells: Cells, target: Array, weights: Array, folds: Array
+    ) -> Array:
         """Learn the columns, make a module for them, and return the encoded table."""
-        self.encoder_ = CategoryEncoder()
-        with seeded(int(torch.randint(2**31, (), device="cpu"))):  # it draws folds
-            table = self.encoder_.fit_transform(X, target)
-        self.is_categorical_ = self.encoder_.is_categorical
-        self.layout_ = Layout.of(table, table.shape[1] - self.is_categorical_.sum())
+        table = self.encoder_.fit_transform(cells, target, weights, folds)
+        steps = find_steps(table, target, weights, folds, self.n_members)
+        self.layout_ = Layout.of(table, table.shape[1] - cells.words.shape[1], steps)
         counts = np.bincount(target, weights, len(self.classes_)) + 0.5
         self.shares_ = counts / counts.sum()
         self._new_module(len(table))
@@ -224,6 +214,8 @@ class TabularNet(TableNet):
 
     def _check_table(self, X: Data) -> Array:
         self.check_is_fitted()
+        if isinstance(X, Mapping) and "fold" in X:  # a callback scores the training set
+            return X["X"]
         X = as_table(X)
         if not has_fitted_columns(X, self):
             validate_data(self, X, reset=False, skip_check_array=True)

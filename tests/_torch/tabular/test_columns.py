@@ -134,11 +134,55 @@ def test_a_polars_struct_is_named():
         (X[X.columns[::-1]], "same order"),
         (X.drop(columns="job"), "job"),
         (X[:0], "0 sample"),
+        (X.assign(shop=7), "'shop' held strings in fit, but now holds numbers"),
+        (X.assign(region="01"), "'region' held numbers in fit, but now holds strings"),
     ],
 )
 def test_bad_rows_to_predict(net, rows, message):
     with pytest.raises(ValueError, match=message):
         net.predict(rows)
+
+
+def test_columns_with_integer_names_keep_their_order():
+    table = X.set_axis(range(X.shape[1]), axis=1)[[0, 1]]
+    with pytest.raises(ValueError, match="same order"):
+        fit(table).predict(table[[1, 0]])
+
+
+def test_a_lazy_frame_is_refused():
+    with pytest.raises(TypeError, match="collect"):
+        fit(as_polars(X).lazy())
+
+
+@pytest.mark.parametrize(
+    "categories",
+    [
+        pd.interval_range(0, 3),
+        pd.date_range(DAY, periods=3),
+        2**60 + np.arange(3),
+        np.float32([0.1, 0.2, 0.3]),
+    ],
+)
+def test_a_gap_renames_no_other_category(categories):
+    codes = np.arange(300) % 4 - 1
+    table = pd.DataFrame({"bin": pd.Categorical.from_codes(codes, categories)})
+    net = fit(table, codes == 1, max_epochs=10)
+    assert_array_equal(net.predict(table[1:4]), [False, True, False])
+    assert_allclose(net.predict_proba(table[1:4]), net.predict_proba(table)[1:4], 1e-5)
+
+
+def test_what_training_never_saw_change_has_no_effect():
+    table = X.assign(note=None, empty=np.nan)
+    net, later = fit(table), table.assign(note="fraud", empty=3.0, constant=2.0)
+    assert_array_equal(net.predict_proba(later), net.predict_proba(table))
+
+
+def test_many_classes_do_not_widen_a_target_encoding():
+    codes = np.arange(4000) % 200
+    table = pd.DataFrame({"code": codes.astype(str)})
+    net = fit(table, codes % 50, max_epochs=8, module__hidden=48)
+    assert net.encoder_.transform(table).shape[1] == 17
+    assert net.score(table, codes % 50) > 0.95
 
 
 def test_a_huge_sparse_table_is_refused():

@@ -10,14 +10,17 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.optimize import minimize_scalar
 from scipy.special import expit, log_softmax, logit
 from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.exceptions import NotFittedError
 from sklearn.metrics import log_loss
+from sklearn.preprocessing import TargetEncoder
 from skorch.callbacks import Checkpoint, EpochScoring
 from skorch.dataset import ValidSplit
 
-from skuncertain import TabularNet
+from skuncertain import MLPNet, TabularNet
 from skuncertain._torch.tabular import net as net_module
 from skuncertain._torch.tabular.folds import deal_folds
 from skuncertain._torch.tabular.optimizer import orthogonalise
+from skuncertain._torch.tabular.steps import find_steps
 from tests import toys
 
 X, y, _ = toys.raw_table(400)
@@ -53,7 +56,7 @@ def test_a_rare_class_behind_sharp_thresholds():
             HistGradientBoostingClassifier(early_stopping=True, random_state=0),
         )
     )
-    assert ours < 1.1 * trees
+    assert ours < trees
 
 
 def test_noise_gives_no_confidence():
@@ -88,7 +91,7 @@ def test_adult_as_it_comes_beats_boosting(load):
 @pytest.mark.parametrize("n_members", [2, 8, 11])
 def test_folds_share_out_every_class(n_members):
     target = np.repeat([0, 1, 2], [500, 37, 1])
-    counts = pd.crosstab(deal_folds(target, n_members), target)
+    counts = pd.crosstab(deal_folds(target, np.arange(538), n_members), target)
     assert len(counts) == max(n_members, 8)
     assert (counts.max() - counts.min()).max() == 1
 
@@ -160,6 +163,51 @@ def test_weights_act_within_a_class():
     assert_allclose(net.predict_proba([[0], [1]])[:, 1], [0.1, 0.9], atol=0.05)
 
 
+@pytest.mark.parametrize("as_counts", [False, True])
+def test_weights_reach_a_column_of_many_categories(as_counts):
+    rng = np.random.default_rng(0)
+    risk, rows = rng.beta(2, 2, 200), np.arange(400 if as_counts else 8000)
+    shop, labels = rows // 2 % 200, rows % 2
+    weights = np.where(labels, risk[shop], 1 - risk[shop])
+    table = pd.DataFrame({"shop": shop.astype(str)})
+    net = toys.tabular_net(max_epochs=15, random_state=0)
+    net.fit(table, labels, np.ceil(100 * weights) if as_counts else weights)
+    assert np.abs(net.predict_proba(table)[:, 1] - risk[shop]).mean() < 0.06
+
+
+def test_a_table_of_counts_is_as_good_as_its_rows(load):
+    table = load("adult")[["education", "marital_status", "sex", "target"]]
+    counts = table[:30_000].value_counts().reset_index()
+    weights, labels = counts.pop("count"), counts.pop("target")
+    net = TabularNet(random_state=0).fit(counts, labels, weights)
+    new = table[30_000:]
+    # Boosting gets 0.383, and the base rate 0.553.
+    assert log_loss(new["target"], net.predict_proba(new[counts.columns])) < 0.39
+
+
+def test_oversampling_gives_a_warning():
+    rows = np.repeat(np.arange(400), np.where(y == "late", 3, 1))
+    with pytest.warns(UserWarning, match="oversampling") as caught:
+        toys.tabular_net(max_epochs=1).fit(X.iloc[rows], y[rows])
+    assert caught[0].filename == __file__
+
+
+def test_target_encoding_agrees_with_scikit_learns():
+    net = toys.tabular_net(max_epochs=1).fit(X[["shop"]], y)
+    expected = TargetEncoder(smooth=10.0).fit(X[["shop"]], y).transform(X[["shop"]])
+    assert_allclose(net.encoder_.transform(X[["shop"]])[:, :1], expected)
+
+
+def test_steps_are_found_only_where_the_label_jumps():
+    rng = np.random.default_rng(0)
+    rows, folds = 1.7e12 + rng.random((4000, 5)), np.arange(4000) % 8
+    labels = rng.random(4000) < np.where(rows[:, 3] > 1.7e12 + 0.97, 0.9, 0.1)
+    columns, thresholds = find_steps(rows, labels.astype(int), np.ones(4000), folds, 3)
+    assert_array_equal(columns[:, 0], 3)
+    assert_allclose(thresholds[:, 0] - 1.7e12, 0.97, atol=0.003)
+    assert np.isinf(thresholds[:, 1:]).all()
+
+
 def test_a_row_of_no_weight_is_left_out_and_the_scale_is_free():
     net, weights = toys.tabular_net(random_state=0), np.arange(400) % 4
     expected = net.fit(
@@ -216,12 +264,23 @@ def test_callbacks_see_a_finished_model(tmp_path):
     expected, n_epochs = net.fit(X, y).predict_proba(X), len(net.history)
     for callback in (
         Checkpoint(dirname=tmp_path, load_best=True),
-        EpochScoring("roc_auc", on_train=True, name="auc"),
+        EpochScoring("roc_auc", on_train=True, name="auc", use_caching=False),
     ):
         net.set_params(callbacks=[callback]).fit(X, y)
         assert_array_equal(net.predict_proba(X), expected)
     assert len(net.history[:, "auc"]) == n_epochs < 100
     assert net.history[-1, "auc"] > 0.6
+
+
+@pytest.mark.parametrize("make", [MLPNet, toys.tabular_net])
+def test_a_checkpoint_knows_the_labels(make, tmp_path):
+    rows, labels = toys.blobs(240)
+    saver = Checkpoint(dirname=tmp_path, f_pickle="net.pkl")
+    net = make(max_epochs=1, callbacks=[saver]).fit(rows, labels + 1)
+    saved = pickle.loads((tmp_path / "net.pkl").read_bytes())
+    assert_array_equal(saved.predict(rows), net.predict(rows))
+    with pytest.raises(NotFittedError, match="joblib or pickle"):
+        make().initialize()
 
 
 def test_torchs_seed_repeats_a_fit_and_a_pickle_is_small():
