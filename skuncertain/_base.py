@@ -24,6 +24,7 @@ from ._arrays.rows import (
     dataset_targets,
     has_fitted_columns,
     is_table,
+    warn_of_unread_names,
 )
 from ._arrays.validation import THRESHOLD_ADVICE, check_option, check_weights
 from ._model.description import Description, Wrapper, describe
@@ -149,6 +150,7 @@ class BaseWrapper(Wrapper, ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             self.__dict__.pop(name, None)
         if is_table(X):
             validate_data(self, X, skip_check_array=True)
+            warn_of_unread_names(X, self)
         if y is None and template.is_trained and not self._needs_labels:
             return X, None
         y = as_labels(dataset_targets(X) if y is None and is_dataset(X) else y)

@@ -1,5 +1,6 @@
 """Counting and selecting rows in any container, skorch's included."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
@@ -82,6 +83,17 @@ def has_fitted_columns(X: Data, fitted: object) -> bool:
         return list(getattr(X, "columns", ())) == names.tolist()
     width = getattr(fitted, "n_features_in_", None)
     return type(X) is np.ndarray and X.ndim > 1 and X.shape[1] == width
+
+
+def warn_of_unread_names(X: Data, fitted: object) -> None:
+    """Warn if a fit missed a frame's names, as scikit-learn 1.7 does for polars 2."""
+    names = getattr(X, "columns", ())
+    if {*map(type, names)} == {str} and not hasattr(fitted, "feature_names_in_"):
+        warnings.warn(
+            "scikit-learn cannot read the names of this frame's columns, so columns in "
+            "another order would go unnoticed. Upgrade it, or pass a pandas frame.",
+            stacklevel=5,
+        )
 
 
 def is_table(X: Data) -> bool:

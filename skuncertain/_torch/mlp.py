@@ -22,7 +22,7 @@ from torch.utils.data import Subset
 
 from .._arrays.containers import to_host
 from .._arrays.labels import encode
-from .._arrays.rows import has_fitted_columns
+from .._arrays.rows import has_fitted_columns, warn_of_unread_names
 from .._arrays.splits import stratified_holdout
 from .._typing import Array, Data, Net, RandomState
 from .table_net import SMALL_TABLE, TableNet, check_layers
@@ -188,9 +188,10 @@ class MLPNet(TableNet):
     def _train(self, X: Data, y: Data, classes: Data, restart: bool) -> Self:
         with self._fitting():
             y = self._check_labels(X, y)
-            X = self._check_table(X, reset=restart)
+            given, X = X, self._check_table(X, reset=restart)
             check_consistent_length(X, y)
             if restart:
+                warn_of_unread_names(given, self)
                 self._learn_classes(y, classes)
                 X = self._start(X)
             self._run_epochs(X, encode(y, self.classes_))

@@ -103,7 +103,8 @@ def _add_products(total: Array, rows: Array, weights: Array) -> Array:
 
 
 def _decompose(factor: Array) -> tuple[Array, Array]:
-    values, axes = eigh(factor, lower=False, overwrite_a=True, driver="evd")
+    driver = "evd" if len(factor) > 1 else "ev"  # SciPy 1.11's "evd" fails on one value
+    values, axes = eigh(factor, lower=False, overwrite_a=True, driver=driver)
     rounding = np.finfo(float).eps * np.abs(values).max()
     return np.where(values > rounding, values, 0), axes
 

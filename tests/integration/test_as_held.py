@@ -64,6 +64,21 @@ def test_reordered_columns_are_refused_wherever_a_frame_arrives(hold):
         sampler(FrozenEstimator(pipeline)).fit(reordered)
 
 
+class StrangeFrame(np.ndarray):
+    columns = tuple("abcd")
+
+    def __getitem__(self, key):
+        return FRAME[key] if isinstance(key, str) else super().__getitem__(key)
+
+
+@pytest.mark.parametrize(
+    "model", [MLPNet(max_epochs=1), toys.tabular_net(), sampler(toys.net())]
+)
+def test_names_that_scikit_learn_cannot_read_give_a_warning(model):
+    with pytest.warns(UserWarning, match="cannot read the names"):
+        sklearn.clone(model).fit(X.view(StrangeFrame), y)
+
+
 @pytest.mark.parametrize(
     "picker",
     [
@@ -146,6 +161,8 @@ def test_other_objects_as_labels_get_the_true_cause(labels, kind):
 @pytest.mark.parametrize("dispatch", [False, True])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_tensors_into_scalings_and_metrics(dtype, dispatch, monkeypatch):
+    if dispatch:
+        pytest.importorskip("scipy", minversion="1.14")
     monkeypatch.setenv("SCIPY_ARRAY_API", "1")
     logits = torch.tensor(X[:, :3], dtype=dtype, requires_grad=True)
     labels, weights = torch.tensor(y), torch.ones(len(y), dtype=dtype)

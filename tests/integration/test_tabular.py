@@ -39,6 +39,7 @@ def test_every_wrapper_takes_a_raw_frame_and_weights(wrap):
 
 
 def test_weights_are_routed_on_request():
+    pytest.importorskip("skorch", minversion="1.4")  # 1.2 cannot clone a request
     weights = np.where(y == "late", 10, 1)
     expected = MCDropoutClassifier(toys.tabular_net(), random_state=0)
     expected.fit(X, y, sample_weight=weights)

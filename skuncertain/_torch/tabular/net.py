@@ -14,7 +14,12 @@ from skorch.utils import to_tensor
 from torch import Tensor, nn
 
 from ..._arrays.labels import check_label_count, encode
-from ..._arrays.rows import count_rows, has_fitted_columns, take_rows
+from ..._arrays.rows import (
+    count_rows,
+    has_fitted_columns,
+    take_rows,
+    warn_of_unread_names,
+)
 from ..._arrays.validation import check_weights
 from ..._typing import Array, Data, RandomState
 from ..table_net import TableNet
@@ -148,6 +153,7 @@ class TabularNet(TableNet):
         with self._fitting():
             y, X = self._check_labels(X, y), as_table(X)
             validate_data(self, X, skip_check_array=True)
+            warn_of_unread_names(X, self)
             check_label_count(y, count_rows(X))
             self._learn_classes(y)
             target = encode(y, self.classes_)
