@@ -36,8 +36,8 @@ def from_torch(
     output : {"logits", "proba", "log_proba"}, default="logits"
         What the module returns.
     preprocess : callable, default=None
-        Turns a batch of raw rows, such as a list of strings, into the module's tensor
-        or its dict of arguments.
+        Turns a batch of raw rows, such as a list of strings, into the module's input:
+        a tensor or an array, or a dict of these.
     device : str or torch.device, default=None
         Where to run; by default, where the module is. Another device gets a copy.
     batch_size : int, default=32

@@ -26,7 +26,15 @@ from .inputs import (
     overrides,
 )
 from .table_net import TableNet
-from .tensors import ARRAYS, Batch, agree, as_tensor, list_tensors, map_tensors
+from .tensors import (
+    ARRAYS,
+    Batch,
+    agree,
+    as_tensor,
+    list_tensors,
+    map_tensors,
+    with_tensors,
+)
 from .twins import Kept, Twin, kept_for, shallow_copy
 
 _CHANGES_ROWS = ("shuffle", "sampler", "batch_sampler", "drop_last")
@@ -188,7 +196,7 @@ class Batches:
         n_rows = count_rows(X)
         if self.is_sliced:
             for part in iter_runs(X, size):
-                yield count_rows(part), (map_tensors(as_tensor, part, ARRAYS), None)
+                yield count_rows(part), (with_tensors(part), None)
             return
         net = in_order(self.net, size, X)
         has_own_size = overrides(self.net, "get_iterator")
@@ -199,7 +207,7 @@ class Batches:
             if count <= 0:
                 raise ValueError("The net's iterator_valid must yield every row, once.")
             n_rows -= count
-            yield count, batch
+            yield count, (with_tensors(batch[0]), *batch[1:])
 
     def group_by_shape(self, rows: Array) -> list[Array]:
         """Group the rows that need no padding to share a batch, the smallest first."""

@@ -19,7 +19,15 @@ from torch.utils.data import DataLoader
 from .._arrays.containers import is_dataset, unmask
 from .._arrays.rows import take_few
 from .._typing import Data, Net
-from .tensors import ARRAYS, Batch, as_tensor, list_tensors, map_tensors, shareable
+from .tensors import (
+    ARRAYS,
+    Batch,
+    as_tensor,
+    list_tensors,
+    map_tensors,
+    shareable,
+    with_tensors,
+)
 from .twins import uncompiled
 
 Options = tuple[tuple[torch.dtype, ...], ...]  # for each of a batch's tensors
@@ -171,7 +179,7 @@ def cast_whole(net: Net, X: Data, run: Callable[[Batch], object]) -> Data:
     real = float_dtype(net)
     if not (has_stock_loading(net) and list_tensors(X, ARRAYS)):
         return map_tensors(lambda a: _cast_floats(a, real), X, ARRAYS)
-    few = map_tensors(as_tensor, take_few(X, 2), ARRAYS)
+    few = with_tensors(take_few(X, 2))
     options = tuple(dtype_options(tensor, real) for tensor in list_tensors(few))
     found = [choices[0] for choices in options]
     if any(len(choices) > 1 for choices in options):

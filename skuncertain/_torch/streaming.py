@@ -13,7 +13,7 @@ from .._arrays.datasets import Collate, as_pair, collate_of, had_weighted_sample
 from .._typing import Array, Data, Net
 from .collation import keeps_order
 from .inputs import cast_batch
-from .tensors import Batch
+from .tensors import Batch, with_tensors
 
 _OPTIONS = ("iterator_train__collate_fn", "iterator_valid__collate_fn")
 
@@ -33,7 +33,7 @@ def streamed(
     for name in _OPTIONS:
         collate = collate_of(X) or before.get(name, data.default_collate)
         few = collate([X[row] for row in range(min(2, len(X)))])
-        vars(net)[name] = _Collator(collate, dtypes_of(as_pair(few)[0]))
+        vars(net)[name] = _Collator(collate, dtypes_of(with_tensors(as_pair(few)[0])))
     try:
         yield _Labelled(X, y)
     finally:

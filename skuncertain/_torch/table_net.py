@@ -23,7 +23,7 @@ from .._arrays.rows import count_rows, take_rows
 from .._seeding import draw_seed, seeded
 from .._typing import Array, Data, RandomState
 from .numbering import numbered
-from .tensors import ARRAYS, Batch, as_tensor, map_tensors
+from .tensors import Batch, as_tensor, with_tensors
 
 SMALL_TABLE = 200
 
@@ -52,7 +52,7 @@ class TableLoader:
         # Equal parts, so that no step rests on a handful of leftover rows.
         for rows in np.array_split(order.numpy(), len(self)):
             y = None if self.y is None else as_tensor(self.y[rows])
-            yield map_tensors(as_tensor, take_rows(self.X, rows), ARRAYS), y
+            yield with_tensors(take_rows(self.X, rows)), y
 
 
 class TableNet(NeuralNetClassifier):

@@ -48,6 +48,11 @@ def as_tensor(array: Any, dtype: torch.dtype | None = None) -> Tensor:
     return array if dtype in (None, array.dtype) else array.to(dtype)
 
 
+def with_tensors(inputs: Batch) -> Batch:
+    """Turn each array into a tensor, as skorch does before it calls a module."""
+    return map_tensors(as_tensor, inputs, ARRAYS)
+
+
 def shareable(array: np.ndarray, dtype: Any = None) -> np.ndarray:
     """Return the array, or a copy if torch could not share its memory."""
     array = np.asarray(array, dtype, order="C")

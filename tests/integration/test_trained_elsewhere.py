@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import get_scorer
@@ -125,6 +126,32 @@ def test_raw_strings(side, hold):
         model.predict("abc")
     with pytest.raises((TypeError, ValueError), match="Cannot export"):
         export.to_module(model, texts)
+
+
+@pytest.mark.parametrize(
+    "give", [np.float64, sparse.csr_matrix, lambda rows: {"X": rows}, torch.tensor]
+)
+def test_preprocessing_may_return_arrays(dense, give):
+    net = from_torch(dense, preprocess=lambda rows: give(rows[:, ::-1].copy()))
+    expected = stack(from_torch(dense)).fit(X, y).predict_proba(X)
+    found = stack(net).fit(X[:, ::-1], y).predict_proba(X[:, ::-1])
+    assert_allclose(found, expected, atol=1e-5)
+
+
+def stack_arrays(items):
+    rows, labels = data.default_collate(items)
+    return rows.numpy(), labels
+
+
+@pytest.mark.parametrize("source", ["net", "loader"])
+def test_collation_may_return_arrays(source):
+    expected = stack(toys.net()).fit(X, y).predict_proba(X)
+    if source == "net":
+        names = "iterator_train__collate_fn", "iterator_valid__collate_fn"
+        net, rows = toys.net(**dict.fromkeys(names, stack_arrays)), X
+    else:
+        net, rows = toys.net(), data.DataLoader(Dataset(X, y), collate_fn=stack_arrays)
+    assert_allclose(stack(net).fit(rows, y).predict_proba(rows), expected, atol=1e-5)
 
 
 def halve(items):
@@ -338,6 +365,12 @@ def test_a_collate_function_that_sorts_rows_and_maps_labels(dense, is_frozen):
     if not is_frozen:
         with pytest.raises(ValueError, match="changes the order"):
             model.fit(loader, y[::-1])
+
+
+def test_a_collate_function_that_sorts_arrays(dense):
+    loader = data.DataLoader(X, collate_fn=lambda rows: np.array(sorted(rows, key=sum)))
+    found = from_torch(dense).predict_proba(loader)
+    assert_allclose(found, own_proba(dense), atol=1e-5)
 
 
 def test_a_loaders_weighted_sampler_is_not_dropped_quietly():
