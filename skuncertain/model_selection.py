@@ -155,14 +155,14 @@ def refit_best_calibrated(scorer: Any = neg_ece_scorer) -> _BestCalibrated:
     Examples
     --------
     >>> from sklearn.datasets import load_iris
-    >>> from sklearn.linear_model import LogisticRegression
     >>> from sklearn.model_selection import GridSearchCV
+    >>> from sklearn.naive_bayes import GaussianNB
     >>> from skuncertain.model_selection import refit_best_calibrated
     >>> rule = refit_best_calibrated()
-    >>> model, grid = LogisticRegression(max_iter=500), {"C": [1e-9, 1]}
+    >>> model, grid = GaussianNB(), {"var_smoothing": [10, 0.001]}
     >>> search = GridSearchCV(model, grid, scoring=rule.scoring, refit=rule)
     >>> search.fit(*load_iris(return_X_y=True)).best_params_
-    {'C': 1}
+    {'var_smoothing': 0.001}
     """
     if not callable(scorer):
         raise TypeError(

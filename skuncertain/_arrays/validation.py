@@ -86,7 +86,7 @@ def import_optional(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or name the extra that installs it."""
     try:
         return importlib.import_module(module)
-    except ImportError as error:
+    except ModuleNotFoundError as error:
         raise ImportError(
             f"This feature needs {module.partition('.')[0]}. Install skuncertain with "
             f"its '{extra}' extra: skuncertain[{extra}]."

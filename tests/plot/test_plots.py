@@ -33,7 +33,9 @@ def drawn_text(figure):
 def test_reliability_curve_is_scikit_learns():
     model, X, y = fitted(["a", "b"])
     display = ReliabilityDisplay.from_estimator(model, X, y, color="red")
-    true, stated = calibration_curve(y == "b", model.predict_proba(X)[:, 1], n_bins=10)
+    true, stated = calibration_curve(
+        y == "b", model.predict_proba(X)[:, 1], n_bins=10, strategy="uniform"
+    )
     assert_allclose(display.line_.get_data(), [stated, true])
     assert display.counts.sum() == len(y)
     assert display.line_.get_color() == "red"

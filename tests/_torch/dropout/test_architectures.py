@@ -114,7 +114,7 @@ def test_module_compiled_in_place():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is")
 def test_torchscript_is_never_a_quiet_zero():
     with pytest.raises(ValueError, match="TorchScript"):
         sampler(torch.jit.script(flat(nn.Dropout())))
