@@ -1,7 +1,6 @@
 """Models that an earlier release saved must load, and predict the same.
 
-`python -m tests.integration.test_saved_models` adds a file for the current
-version. Files that exist are never written again.
+`python -m tests.saved.save` adds a file for the current version.
 """
 
 from importlib.metadata import version
@@ -14,16 +13,8 @@ from numpy.testing import assert_allclose
 from packaging.version import Version
 
 import skuncertain
-from skuncertain import (
-    DeepEnsembleClassifier,
-    MatrixCalibratedClassifier,
-    MCDropoutClassifier,
-    MLPNet,
-    SelectiveClassifier,
-    TemperatureCalibratedClassifier,
-    predict_frame,
-)
-from tests import toys
+from skuncertain import predict_frame
+from tests.saved.save import answers, as_rows
 
 FOLDER = Path(__file__).parents[1] / "saved"
 SAVED_WITH = {"scikit-learn": "1.9", "skorch": "1.4", "torch": "2.13"}
@@ -37,9 +28,30 @@ pytestmark = [
 ]
 
 
-@pytest.mark.parametrize("release", ["0.1.0"])
-def test_saved_models_predict_the_same(release):
-    X, cases = joblib.load(FOLDER / f"{release}.joblib")
+@pytest.mark.parametrize("release", ["0.2.0"])
+def test_saved_models_answer_the_same(release):
+    cases = joblib.load(FOLDER / f"{release}.joblib")
+    assert len(cases) >= 10
+    for name, (model, rows, expected) in cases.items():
+        found = answers(model, as_rows(rows))
+        for key, values in expected.items():
+            pd.testing.assert_series_equal(
+                pd.Series(found[key]), pd.Series(values), atol=1e-5, obj=(name, key)
+            )
+
+
+def test_this_version_has_saved_every_estimator():
+    cases = joblib.load(FOLDER / f"{skuncertain.__version__}.joblib")
+    parts = [
+        type(part).__name__
+        for model, _, _ in cases.values()
+        for part in [model, *model.get_params().values()]
+    ]
+    assert {name for name in skuncertain.__all__ if name[0].isupper()} <= set(parts)
+
+
+def test_the_first_saved_models():
+    X, cases = joblib.load(FOLDER / "0.1.0.joblib")
     assert len(cases) == 3
     for model, expected in cases:
         found = predict_frame(model, X, measure="mutual_information")
@@ -59,25 +71,3 @@ def test_other_kinds_of_dropout_and_fitted_searches():
             assert scorer(model, X, case["y"]) == pytest.approx(score, abs=1e-5)
     search = cases["search by the refit rule"]["model"]
     assert search.refit(search.cv_results_) == search.best_index_
-
-
-def save(path):
-    X, y = toys.blobs()
-    net = MLPNet(module__hidden=6, max_epochs=20, lr=0.05)
-    ensemble = DeepEnsembleClassifier(net, n_estimators=2)
-    sampler = MCDropoutClassifier(net)
-    cases = []
-    for model, labels in [
-        (SelectiveClassifier(TemperatureCalibratedClassifier(sampler)), y),
-        (MatrixCalibratedClassifier(ensemble), y),
-        (MatrixCalibratedClassifier(sampler), y > 0),
-    ]:
-        model.set_params(random_state=0).fit(X, labels)
-        frame = predict_frame(model, X[:20], measure="mutual_information")
-        cases.append((model, frame.to_dict("list")))
-    with path.open("xb") as file:
-        joblib.dump((X[:20], cases), file, compress=9)
-
-
-if __name__ == "__main__":
-    save(FOLDER / f"{skuncertain.__version__}.joblib")

@@ -53,3 +53,7 @@ class Binary(nn.Module):
         if self.training:
             hidden = hidden * hidden.new_empty(hidden.shape).bernoulli_(0.9) / 0.9
         return self.last(hidden)
+
+
+def halve(rows):
+    return rows / 2

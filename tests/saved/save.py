@@ -1,0 +1,104 @@
+"""Save the current version's models, and their answers. No file is written twice."""
+
+from pathlib import Path
+
+import joblib
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.frozen import FrozenEstimator
+from sklearn.linear_model import LogisticRegression
+from torch import nn
+
+import skuncertain
+from skuncertain import (
+    DeepEnsembleClassifier,
+    LaplaceClassifier,
+    MatrixCalibratedClassifier,
+    MCDropoutClassifier,
+    MLPNet,
+    NoveltyAwareClassifier,
+    PriorShiftClassifier,
+    SelectiveClassifier,
+    TemperatureCalibratedClassifier,
+    drift_test,
+    from_torch,
+    predict_frame,
+)
+from tests import toys
+from tests.saved import modules
+
+
+def as_rows(saved):
+    """A frame is saved as lists, since pandas' own pickles may not last."""
+    return pd.DataFrame(saved) if isinstance(saved, dict) else saved
+
+
+def answers(model, X):
+    found = predict_frame(model, X).to_dict("list")
+    if hasattr(model, "sample_proba"):
+        found["samples"] = model.sample_proba(X).ravel().tolist()
+    if "novelty" in found:
+        found["drift"] = list(drift_test(model, X))
+    return found
+
+
+def table_models():
+    X, y, _ = toys.raw_table(300)
+    net = toys.tabular_net(class_weight={"late": 2}, random_state=0)
+    screened = NoveltyAwareClassifier(net, false_alarm_rate=0.2)
+    costs = {("late", "good"): 3}
+    models = {
+        "table": net,
+        "table, screened": SelectiveClassifier(
+            screened, review_fraction=0.5, costs=costs, by="owner"
+        ),
+    }
+    for model in models.values():
+        model.set_params(random_state=0).fit(X, y)
+    return models, toys.raw_table(20, seed=1)[0].to_dict("list")
+
+
+def array_models():
+    X, y = toys.blobs(600)
+    torch.manual_seed(0)
+    mlp = MLPNet(module__hidden=6, max_epochs=20, lr=0.05)
+    layers = nn.Linear(4, 8), nn.ReLU(), nn.Dropout(0.2), nn.Linear(8, 3)
+    body = toys.net(nn.Sequential(*layers)).fit(X, y).module_
+    trained = from_torch(body, preprocess=modules.halve)
+    body[0].requires_grad_(False)
+    linear = FrozenEstimator(LogisticRegression().fit(X, y))
+    models = {
+        "Laplace": TemperatureCalibratedClassifier(LaplaceClassifier(mlp, n_passes=5)),
+        "binary": LaplaceClassifier(toys.binary_net(modules.Binary), n_passes=5),
+        "known priors": PriorShiftClassifier(mlp, priors={0: 0.7, 1: 0.2, 2: 0.1}),
+        "adapted priors": PriorShiftClassifier(MatrixCalibratedClassifier(mlp)),
+        "novelty of features": NoveltyAwareClassifier(
+            MCDropoutClassifier(mlp, n_passes=5), false_alarm_rate=0.2
+        ),
+        "novelty of columns": NoveltyAwareClassifier(linear, false_alarm_rate=0.2),
+        "promises by class": SelectiveClassifier(
+            linear, max_error={0: 0.1}, max_miss={1: 0.1}
+        ),
+        "some layers": MCDropoutClassifier(
+            from_torch(modules.Attentive()), n_passes=5, layers="encode.layers.1"
+        ),
+        "listed members": DeepEnsembleClassifier([trained, linear, mlp]),
+        "one body": DeepEnsembleClassifier(toys.net(body), n_estimators=2, reset="3"),
+        "validation rows": TemperatureCalibratedClassifier(mlp, cv="train_split"),
+    }
+    for name, model in models.items():
+        model.set_params(random_state=0).fit(X, y > 0 if name == "binary" else y)
+    models["adapted priors"].adapt(X[(y == 0) | (np.arange(len(y)) < 200)])
+    return models, toys.blobs(20, seed=1)[0] * np.float32(1.5)
+
+
+if __name__ == "__main__":
+    cases = {
+        name: (model, rows, answers(model, as_rows(rows)))
+        for models, rows in (table_models(), array_models())
+        for name, model in models.items()
+    }
+    path = Path(__file__).with_name(f"{skuncertain.__version__}.joblib")
+    with path.open("xb") as file:
+        joblib.dump(cases, file, compress=9)
