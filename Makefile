@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-pretrained docs bench
+.PHONY: demo test test-slow test-pretrained docs bench
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/plot_quickstart.py
@@ -10,7 +10,10 @@ test: .venv/test.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 -m 'not slow and not pretrained'
+
+test-slow: .venv/test.installed
+	$(BIN)/pytest -n 2 -m slow
 
 # This downloads about 1 GB of models from Hugging Face.
 test-pretrained: .venv/pretrained.installed

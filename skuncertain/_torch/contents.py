@@ -16,27 +16,27 @@ from .tensors import is_dense
 
 _LARGE = 10_000
 _OPAQUE = (type, ModuleType, logging.Logger, str, bytes, int, float, type(None))
-_LEAVES = (Tensor, np.ndarray, FunctionType)
+_LEAVES = (*_OPAQUE, Tensor, np.ndarray, FunctionType)
+_CONTAINERS = (dict, list, tuple, set)
 
 
 def is_bulk(value: object) -> bool:
     """Tell whether a value is too costly to copy or compare: a weight, or a table."""
+    if isinstance(value, _CONTAINERS):
+        return len(value) > _LARGE
     if isinstance(value, Tensor):
         is_comparable = type(value) is Tensor and is_dense(value) and not value.is_meta
         return not is_comparable or value.numel() > _LARGE
-    if isinstance(value, np.ndarray):
-        return value.size > _LARGE
-    return isinstance(value, dict | list | tuple | set) and len(value) > _LARGE
+    return isinstance(value, np.ndarray) and value.size > _LARGE
 
 
 def members(value: Any) -> Iterable[Any]:
     """Return what a container or an object holds directly."""
-    if isinstance(value, _OPAQUE + _LEAVES) or is_bulk(value):
+    if isinstance(value, _CONTAINERS):
+        held = value.values() if isinstance(value, dict) else value
+        return () if is_bulk(value) else held
+    if isinstance(value, _LEAVES):
         return ()
-    if isinstance(value, dict):
-        return value.values()
-    if isinstance(value, list | tuple | set):
-        return value
     if isinstance(value, MethodType):
         return value.__func__, value.__self__
     if isinstance(value, partial):

@@ -20,6 +20,7 @@ def test_twenty_unscaled_rows(loader):
     assert MLPNet(random_state=0).fit(X[train], y[train]).score(X[test], y[test]) > 0.85
 
 
+@pytest.mark.slow
 def test_tens_of_thousands_of_rows(load):
     table = load("covertype_sample").drop(columns="Wilderness_Area")
     labels = table.pop("target")

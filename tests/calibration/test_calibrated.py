@@ -169,6 +169,7 @@ def wide_net(dropout):
     return nn.Sequential(*block(), *block(), nn.Linear(128, 2))
 
 
+@pytest.mark.slow
 def test_adult_as_it_comes(load):
     adult = load("adult")
     labels = adult.pop("target")

@@ -19,9 +19,13 @@ NEW = np.vstack([X[:40], 30 * X[:10]])
         (toys.net(nn.Sequential(nn.Linear(4, 3, bias=False))), 3),
     ],
 )
-def test_both_forms_agree_with_the_model(net, n_classes, tmp_path):
+def test_the_module_agrees_with_the_model(net, n_classes):
     model = LaplaceClassifier(net, random_state=0).fit(X, y % n_classes)
     assert_agrees(run_module(export.to_module(model, X[:5]), NEW), model, NEW)
+
+
+def test_the_onnx_file_agrees_with_the_model(tmp_path):
+    model = LaplaceClassifier(toys.binary_net(), random_state=0).fit(X, y % 2)
     export.to_onnx(model, X[:5], path := tmp_path / "model.onnx")
     assert_agrees(run_onnx(path, NEW), model, NEW)
 

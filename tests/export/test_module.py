@@ -114,6 +114,7 @@ torch.testing.assert_close(module(X), expected)
 """
 
 
+@pytest.mark.slow
 def test_the_module_needs_only_torch(stack, tmp_path):
     module, rows = stack[1], torch.tensor(NEW)
     torch.save((module, rows, module(rows)), tmp_path / "module")

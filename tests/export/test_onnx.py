@@ -87,6 +87,7 @@ np.save("proba.npy", proba)
 """
 
 
+@pytest.mark.slow
 def test_the_file_needs_only_onnx_runtime(stack, tmp_path):
     model, path = stack
     np.save(tmp_path / "X.npy", NEW)
@@ -108,6 +109,7 @@ def test_attention_and_a_dict(tmp_path, capfd):
 
 
 @pytest.mark.parametrize("imputes", [True, False])
+@pytest.mark.slow
 def test_adult(load, tmp_path, imputes):
     adult = load("adult")
     rows, labels = adult.iloc[:3000, :-1].copy(), adult.iloc[:3000, -1]

@@ -86,6 +86,7 @@ def test_pipelines_inside_and_outside(wrap, steps, routing):
             )
 
 
+@pytest.mark.slow
 def test_search_in_two_processes():
     search = GridSearchCV(
         nested(make_pipeline(StandardScaler(), toys.net())),
@@ -115,6 +116,7 @@ def test_cross_validate_and_tuned_threshold(wrap):
     assert_array_equal(predict_frame(tuned, X)["prediction"], tuned.predict(X))
 
 
+@pytest.mark.slow
 def test_joblib_in_another_process(tmp_path):
     """This reuses the search's workers. test_packaging loads in a fresh process."""
     model, path = nested().fit(FRAME, LABELS), tmp_path / "model"

@@ -21,6 +21,7 @@ from skuncertain import (
 from skuncertain.metrics import neg_ece_scorer
 from tests import toys
 
+pytestmark = pytest.mark.slow
 X, y = toys.blobs(400)
 
 

@@ -39,6 +39,7 @@ def test_bald_from_a_first_set_that_lacks_a_class(strategy):
     assert set(known) == {-1, 0, 1, 2}
 
 
+@pytest.mark.slow
 def test_labelling_uncertain_rows_beats_labelling_at_random():
     X, X_test, y, y_test = train_test_split(
         *load_digits(return_X_y=True), random_state=0

@@ -160,6 +160,7 @@ assert model_selection.cross_val_uncertainty(model, X, y, cv=2).max() > 0
 """
 
 
+@pytest.mark.slow
 def test_all_but_nets_works_without_torch(tmp_path):
     forest = RandomForestClassifier(3, min_samples_leaf=5)
     model = DeepEnsembleClassifier(forest, n_estimators=2)

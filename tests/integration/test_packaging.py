@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import joblib
+import pytest
 
 from skuncertain import MCDropoutClassifier, MLPNet, TemperatureCalibratedClassifier
 from tests import toys
@@ -76,6 +77,7 @@ def contents(site):
     }
 
 
+@pytest.mark.slow
 def test_install(tmp_path):
     site = install(wheel_from_sdist, tmp_path / "wheel")
     # The same files need not be run twice.

@@ -58,7 +58,10 @@ def score(name, n_jobs):
 
 @pytest.mark.parametrize(
     ("name", "backend"),
-    [(name, "threading") for name in nestings(1)] + [("search", "loky")],
+    [
+        *((name, "threading") for name in nestings(1)),
+        pytest.param("search", "loky", marks=pytest.mark.slow),
+    ],
 )
 def test_nested_jobs_finish_with_the_serial_result(name, backend):
     def run():

@@ -85,6 +85,7 @@ def test_garbage_is_unfamiliar_though_the_members_ignore_its_column():
         assert not model.is_familiar(NEW.assign(**garbage)).any()
 
 
+@pytest.mark.slow
 def test_credit_garbage_is_refused(load):
     table = load("credit_default").sample(6000, random_state=0)
     labels = table.pop("target")

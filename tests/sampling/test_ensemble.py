@@ -81,6 +81,7 @@ def test_identical_members_are_an_error(estimator, message):
         ensemble(estimator).fit(X, y)
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_same_model_and_a_progress_bar(capsys):
     class Local(toys.Dense):
         """Like a class in a notebook, workers cannot import it."""

@@ -301,6 +301,7 @@ def test_the_promise_holds_among_familiar_rows():
     assert np.mean(shares) > 0.3
 
 
+@pytest.mark.slow
 def test_garbage_is_not_accepted_on_the_credit_table(load):
     table = load("credit_default").sample(6000, random_state=0)
     labels = table.pop("target")

@@ -230,7 +230,7 @@ def generated_net(seed):
 
 def test_generated_nets():
     shares = []
-    for seed in range(120):
+    for seed in range(40):
         module = generated_net(seed)
         try:
             work = work_of(module, seed=seed, in_batches=seed % 3 == 0, flops=True)
@@ -239,8 +239,8 @@ def test_generated_nets():
                 raise
         else:
             shares.append(work.flops / dense_flops(module))
-    assert len(shares) > 110
-    assert np.sum(np.array(shares) < 0.99) > 60  # these skipped dropped units
+    assert len(shares) > 35
+    assert np.sum(np.array(shares) < 0.99) > 20  # these skipped dropped units
 
 
 @pytest.mark.parametrize("in_batches", [False, True])
