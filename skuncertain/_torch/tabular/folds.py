@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.optimize import minimize_scalar
 from skorch.callbacks import Callback
 from skorch.utils import to_tensor
 from torch import Tensor
@@ -14,11 +13,13 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from ..._arrays.rows import iter_runs
 from ..._typing import Array, Data, Net
+from .temperature import fit_members, sharpening
 
 MIN_FOLDS = 8
 _DECAY = 0.98  # of the moving average, at each step
 _GAIN = 1e-3  # a smaller relative fall of the loss is no progress
 _RUN_ROWS = 2048
+_SHARED_ROWS = 256  # on which the members' disagreement is measured
 
 
 def deal_folds(target: Array, sources: Array, n_members: int) -> Array:
@@ -66,7 +67,9 @@ class OutOfFold(Callback):
 
     def on_epoch_end(self, net: Net, dataset_train: Data, **kwargs: Any) -> None:
         self._swap()
-        temperature, loss = _calibrate(*_predict_left_out(net, dataset_train))
+        temperature, loss = fit_members(*_predict_left_out(net, dataset_train))
+        logits, weights = _predict_shared(net, dataset_train)
+        temperature /= sharpening(logits / temperature, weights)
         net.module_.temperature.fill_(temperature)
         net.history.record("valid_loss", loss)
         net.history.record("valid_loss_best", loss < self.best_loss_)
@@ -101,20 +104,9 @@ def _predict_left_out(net: Any, dataset: Data) -> tuple[Tensor, Tensor, Tensor]:
     return torch.cat(logits), torch.from_numpy(target), torch.from_numpy(weights)
 
 
-def _calibrate(logits: Tensor, target: Tensor, weights: Tensor) -> tuple[float, float]:
-    """Return the temperature of least log loss, and that loss."""
-    shares = weights / weights.sum()
-    # Rows that are all right would otherwise call for certainty (Platt, 1999).
-    smoothing = 1 / (len(target) + 2)
-
-    def loss(log_temperature: float) -> float:
-        losses = torch.nn.functional.cross_entropy(
-            logits * math.exp(-log_temperature),
-            target,
-            reduction="none",
-            label_smoothing=smoothing,
-        )
-        return float(losses.double() @ shares)
-
-    best = minimize_scalar(loss, bounds=(-2, 3), options={"xatol": 0.01})
-    return math.exp(best.x), float(best.fun)
+@torch.no_grad()
+def _predict_shared(net: Any, dataset: Data) -> tuple[Tensor, Tensor]:
+    """Return all members' logits for a few rows, and those rows' weights."""
+    rows = np.random.default_rng(0).permutation(len(dataset))[:_SHARED_ROWS]
+    _, logits = net.module_.run(to_tensor(dataset.X["X"][rows], net.device))
+    return logits.cpu(), torch.from_numpy(dataset.X["weight"][rows])
