@@ -13,7 +13,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from ..._arrays.rows import iter_runs
 from ..._typing import Array, Data, Net
-from .temperature import fit_members, sharpening
+from .scaling import fit_mean, fit_members
 
 MIN_FOLDS = 8
 _DECAY = 0.98  # of the moving average, at each step
@@ -58,7 +58,7 @@ class OutOfFold(Callback):
             raise KeyboardInterrupt  # skorch's signal to stop training
         if self.steps_:
             self._swap()
-            net.module_.temperature.fill_(1)
+            net.module_.set_scaling(1, 0)
 
     def on_batch_end(self, net: Net, **kwargs: Any) -> None:
         self.steps_ += 1
@@ -67,10 +67,10 @@ class OutOfFold(Callback):
 
     def on_epoch_end(self, net: Net, dataset_train: Data, **kwargs: Any) -> None:
         self._swap()
-        temperature, loss = fit_members(*_predict_left_out(net, dataset_train))
+        slope, intercept, loss = fit_members(*_predict_left_out(net, dataset_train))
         logits, weights = _predict_shared(net, dataset_train)
-        temperature /= sharpening(logits / temperature, weights)
-        net.module_.temperature.fill_(temperature)
+        factor, shift = fit_mean(slope * logits + intercept, weights)
+        net.module_.set_scaling(factor * slope, factor * intercept + shift)
         net.history.record("valid_loss", loss)
         net.history.record("valid_loss_best", loss < self.best_loss_)
         if loss < self.best_loss_:
@@ -91,7 +91,7 @@ class OutOfFold(Callback):
 
 
 @torch.no_grad()
-def _predict_left_out(net: Any, dataset: Data) -> tuple[Tensor, Tensor, Tensor]:
+def _predict_left_out(net: Any, dataset: Data) -> tuple[Array, Array, Array]:
     """Return each member's logits for its fold, and those rows' labels and weights."""
     module, rows, logits = net.module_.eval(), [], []
     for member in range(net.n_members):
@@ -100,13 +100,12 @@ def _predict_left_out(net: Any, dataset: Data) -> tuple[Tensor, Tensor, Tensor]:
             logits.append(module.run(X, slice(member, member + 1))[1][0].cpu())
             rows.append(run)
     order = np.concatenate(rows)
-    target, weights = dataset.y[order], dataset.X["weight"][order]
-    return torch.cat(logits), torch.from_numpy(target), torch.from_numpy(weights)
+    return torch.cat(logits).numpy(), dataset.y[order], dataset.X["weight"][order]
 
 
 @torch.no_grad()
-def _predict_shared(net: Any, dataset: Data) -> tuple[Tensor, Tensor]:
+def _predict_shared(net: Any, dataset: Data) -> tuple[Array, Array]:
     """Return all members' logits for a few rows, and those rows' weights."""
     rows = np.random.default_rng(0).permutation(len(dataset))[:_SHARED_ROWS]
     _, logits = net.module_.run(to_tensor(dataset.X["X"][rows], net.device))
-    return logits.cpu(), torch.from_numpy(dataset.X["weight"][rows])
+    return logits.cpu().numpy(), dataset.X["weight"][rows]

@@ -108,9 +108,10 @@ class PackedLinear(nn.Module):
 
 
 class Members(nn.Module):
-    """Independent nets of two hidden layers, with one temperature for all."""
+    """Independent nets of two hidden layers, with one scaling for all."""
 
-    temperature: Tensor
+    slope: Tensor
+    intercept: Tensor
 
     def __init__(
         self, layout: Layout, shares: Array, n_members: int, hidden: int, dropout: float
@@ -123,7 +124,8 @@ class Members(nn.Module):
         self.head = PackedLinear(n_members, hidden, len(shares))
         self.head.bias.data[:] = torch.tensor(shares).log()
         self.dropout = nn.Dropout(dropout)
-        self.register_buffer("temperature", torch.ones(()))
+        self.register_buffer("slope", torch.ones(()))
+        self.register_buffer("intercept", torch.zeros(len(shares)))
         # Novelty and Laplace work on the input of a net's last linear layer. This fixed
         # one shows them all members' features, and passes the prediction through.
         width = n_members * hidden + len(layout.centre) + layout.n_columns + len(shares)
@@ -133,19 +135,23 @@ class Members(nn.Module):
     def forward(self, X: Tensor) -> tuple[Tensor, Tensor]:
         """Return the log of the mean probabilities, and each row's members' logits."""
         hidden, logits = self.run(X)
-        logits = (logits / self.temperature).transpose(0, 1)
+        logits = (self.slope * logits + self.intercept).transpose(0, 1)
         log_mean = logits.log_softmax(dim=2).logsumexp(dim=1) - math.log(len(hidden))
         features = [*hidden, self.columns.unlearned(X), log_mean]
         return self.readout(torch.cat(features, dim=1)), logits
 
     def run(self, X: Tensor, members: slice = ALL) -> tuple[Tensor, Tensor]:
-        """Return some members' last features, and their logits with no temperature."""
+        """Return some members' last features, and their logits with no scaling."""
         gates = self.columns.gates[:, self.columns.owners]
         gates = nn.functional.pad(gates, (0, N_STEPS), value=1)
         first, second = self.hidden
         hidden = self._activate(first(self.columns(X, members), members, gates))
         hidden = self._activate(second(hidden, members))
         return hidden, self.head(hidden, members)
+
+    def set_scaling(self, slope: float, intercept: Array | float) -> None:
+        self.slope.fill_(slope)
+        self.intercept.copy_(torch.as_tensor(intercept))
 
     def _activate(self, values: Tensor) -> Tensor:
         # Drawing a mask for each member would take longer than the layer itself.

@@ -41,7 +41,7 @@ class TabularNet(TableNet):
 
     It takes strings, categoricals, booleans and gaps, and needs no tuning. Its members
     train together, and each leaves out another eighth of the rows. Their predictions
-    for those rows choose the epoch and one temperature, so no row is lost to a holdout.
+    for those rows choose the epoch and the calibration, so no row is lost to a holdout.
 
     Parameters
     ----------

@@ -23,7 +23,6 @@ from skuncertain._torch.tabular import net as net_module
 from skuncertain._torch.tabular.folds import deal_folds
 from skuncertain._torch.tabular.optimizer import orthogonalise
 from skuncertain._torch.tabular.steps import find_steps
-from skuncertain._torch.tabular.temperature import fit_members, sharpening
 from tests import toys
 
 X, y, _ = toys.raw_table(400)
@@ -121,7 +120,7 @@ def test_it_ends_on_its_best_out_of_fold_loss(monkeypatch):
     rows, labels = toys.blobs(400)
     folds = np.arange(400) % 8
     monkeypatch.setattr(net_module, "deal_folds", lambda *_: folds)
-    monkeypatch.setattr(folds_module, "sharpening", lambda *_: 1)
+    monkeypatch.setattr(folds_module, "fit_mean", lambda *_: (1, 0))
     net = TabularNet(module__hidden=16, random_state=0).fit(rows, labels)
     losses = net.history[:, "valid_loss"]
     assert np.argmin(losses) < len(losses) - 1 < 100
@@ -131,24 +130,9 @@ def test_it_ends_on_its_best_out_of_fold_loss(monkeypatch):
     def loss(slope):
         return -(targets * log_softmax(slope * left_out, axis=1)).sum(axis=1).mean()
 
-    assert loss(1) == pytest.approx(min(losses), abs=1e-5)
+    penalty = 2 * float(net.module_.intercept.square().sum()) / 400
+    assert loss(1) + penalty == pytest.approx(min(losses), abs=1e-5)
     assert loss(1) < min(loss(0.95), loss(1.05))
-
-
-@pytest.mark.parametrize("n_classes", [2, 10])
-@pytest.mark.parametrize("noise", [0, 0.5, 1])
-def test_the_mean_of_calibrated_members_is_sharpened_to_its_best(n_classes, noise):
-    torch.manual_seed(0)
-    truth, weights = 2 * torch.randn(10_000, n_classes), torch.ones(10_000).double()
-    risk = truth.softmax(dim=1)
-    logits = truth + noise * torch.randn(8, *truth.shape)
-    logits /= fit_members(logits[0], torch.multinomial(risk, 1)[:, 0], weights)[0]
-
-    def true_loss(factor):
-        return -float((risk * (factor * logits).softmax(dim=2).mean(dim=0).log()).sum())
-
-    best = minimize_scalar(true_loss, bounds=(0.5, 2)).x
-    assert sharpening(logits, weights) == pytest.approx(best, abs=0.06)
 
 
 def test_sharpening_lowers_the_loss_on_new_digits(monkeypatch):
@@ -159,7 +143,7 @@ def test_sharpening_lowers_the_loss_on_new_digits(monkeypatch):
         return log_loss(labels[1::2], net.predict_proba(rows[1::2]))
 
     sharpened = loss()
-    monkeypatch.setattr(folds_module, "sharpening", lambda *_: 1)
+    monkeypatch.setattr(folds_module, "fit_mean", lambda *_: (1, 0))
     assert sharpened < 0.98 * loss()
 
 

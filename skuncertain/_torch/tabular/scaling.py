@@ -1,0 +1,65 @@
+"""Calibrating an ensemble, though each row is new to only one member.
+
+A scaling is a slope on the logits, and an intercept for each class.
+"""
+
+import numpy as np
+from scipy.optimize import minimize, minimize_scalar
+from scipy.special import entr, log_softmax, softmax
+
+from ..._typing import Array
+
+_INTERCEPT_SD = 0.5  # of its prior, which matters where a class has few rows
+
+
+def fit_members(
+    logits: Array, target: Array, weights: Array
+) -> tuple[float, Array, float]:
+    """Return the best scaling for single members, and its penalised log loss."""
+    n_rows, n_classes = logits.shape
+    shares, ridge = weights / weights.sum(), 1 / (n_rows * _INTERCEPT_SD**2)
+    # Rows that are all right would otherwise call for certainty (Platt, 1999).
+    truth = np.full(logits.shape, 1 / (n_rows + 2) / n_classes)
+    truth[np.arange(n_rows), target] += 1 - 1 / (n_rows + 2)
+
+    def objective(params: Array) -> tuple[float, Array]:
+        slope, intercept = params[0], params[1:]
+        log_proba = log_softmax(slope * logits + intercept, axis=1)
+        errors = np.exp(log_proba) - truth
+        loss = ridge / 2 * intercept @ intercept - (shares @ (truth * log_proba)).sum()
+        by_slope = (shares @ (errors * logits)).sum()
+        return loss, np.r_[by_slope, shares @ errors + ridge * intercept]
+
+    start = np.r_[1, np.zeros(n_classes)]
+    bounds = [(0.05, 8)] + [(None, None)] * n_classes
+    best = minimize(objective, start, jac=True, bounds=bounds, tol=1e-6)
+    return best.x[0], best.x[1:], float(best.fun)
+
+
+def fit_mean(logits: Array, weights: Array) -> tuple[float, Array]:
+    """Return the scaling of calibrated members' logits that calibrates their mean.
+
+    `logits` has shape (n_members, n_rows, n_classes). A calibrated model's entropy is
+    its log loss. Averaging members that disagree raises the entropy, and lowers the
+    loss by about the same ratio, which leaves the mean too unsure. So the slope brings
+    the mean's entropy as far below the members' as it was above, and the intercept
+    keeps the classes' shares. Neither takes a label.
+    """
+
+    def mean(slope: float, intercept: Array | float = 0) -> Array:
+        return softmax(slope * logits + intercept, axis=2).mean(axis=0)
+
+    def entropy(proba: Array) -> float:
+        return np.mean(entr(proba).sum(axis=-1) @ weights)
+
+    of_members, of_mean = entropy(softmax(logits, axis=2)), entropy(mean(1))
+    slope = minimize_scalar(
+        lambda slope: (entropy(mean(slope)) * of_mean - of_members**2) ** 2,
+        bounds=(1, 2),
+        options={"xatol": 0.01},
+    ).x
+    # One more row of each class leaves alone a class that these rows lack.
+    counts, intercept = weights @ mean(1) + 1, np.zeros(logits.shape[2])
+    for _ in range(5):
+        intercept += np.log(counts / (weights @ mean(slope, intercept) + 1))
+    return slope, intercept
