@@ -93,7 +93,7 @@ def exported():
 def against_peers(module, model, X, rounds):
     """Return our time over that of the best loop or tiled batch."""
     runs = {"ours": partial(model.predict_uncertainty, X)}
-    sizes = {min(size, len(X)) for size in (32, 256)}
+    sizes = {min(size, len(X)) for size in (32, 256, 2048)}
     runs |= {("loop", size): partial(loop, module, X, size) for size in sizes}
     runs |= {("tiled", size): partial(tiled, module, X, size) for size in (4, 32)}
     runs["ours"]()
@@ -108,7 +108,7 @@ def few_rows(n_threads):
         model, module = sampler(net, X), with_dropout_on(net.module_)
         table[name] = {
             n_rows: against_peers(module, model, X[:n_rows], rounds)
-            for n_rows, rounds in ((1, 30), (10, 8), (100, 2), (1000, 1))
+            for n_rows, rounds in ((1, 30), (10, 8), (100, 2), (10_000, 1))
         }
     show(f"Our time over the best peer's, by rows, on {n_threads} threads", table, 2)
 
