@@ -22,7 +22,10 @@ def split_columns(X: Data) -> list[Array]:
 
 def values_of(series: Data) -> Array:
     """Return a frame's column as an array, in which a gap changes no other value."""
-    if str(getattr(series, "dtype", "")) != "category":
+    dtype = str(getattr(series, "dtype", ""))
+    if dtype.endswith("Int128"):  # polars has these, and NumPy does not
+        return np.array(series.to_list(), object)
+    if dtype != "category":
         return np.asarray(series)
     # With a gap, pandas would turn the interval (1, 2] into (1.0, 2.0].
     categories = np.asarray(series.cat.categories.astype(object))

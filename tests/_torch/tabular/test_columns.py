@@ -121,6 +121,12 @@ def test_a_column_that_cannot_be_used_is_named(values):
         fit(X.assign(odd=values))
 
 
+def test_integers_too_wide_for_numpy_are_numbers():
+    narrow = as_polars(X).with_columns(count=pl.Series([None, *range(1, len(X))]))
+    wide = narrow.cast({"count": pl.Int128})
+    assert_array_equal(fit(wide).predict_proba(wide), fit(narrow).predict_proba(narrow))
+
+
 def test_a_polars_struct_is_named():
     with pytest.raises(TypeError, match="The column 'odd' holds lists"):
         fit(as_polars(X).with_columns(odd=pl.struct("age", "income")))
