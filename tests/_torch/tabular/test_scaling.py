@@ -9,11 +9,11 @@ from scipy.special import softmax
 from skuncertain._torch.tabular.scaling import fit_mean, fit_members
 
 
-def draw(n_classes, n_rows=10_000):
-    """Return true logits, in which the first class is rare, and labels from them."""
+def draw(n_classes, n_rows=10_000, rarity=3):
+    """Return true logits, the first class's lowered by `rarity`, and their labels."""
     rng = np.random.default_rng(0)
     truth = 2 * rng.normal(size=(n_rows, n_classes))
-    truth[:, 0] -= 3
+    truth[:, 0] -= rarity
     return truth, np.argmax(truth + rng.gumbel(size=truth.shape), axis=1)
 
 
@@ -38,22 +38,39 @@ def test_rows_that_are_all_right_give_no_certainty():
     assert softmax([slope, 0])[1] == pytest.approx(1 / 40, abs=0.002)
 
 
+def noisy_members(n_classes, noise, rarity):
+    """Return true logits, and those of eight members that are each calibrated."""
+    truth, labels = draw(n_classes, rarity=rarity)
+    logits = truth + noise * np.random.default_rng(1).normal(size=(8, *truth.shape))
+    slope, intercept, _ = fit_members(logits[0], labels, np.ones(len(labels)))
+    return truth, slope * logits + intercept
+
+
+def mean(logits, slope=1, intercept=0):
+    return softmax(slope * logits + intercept, axis=2).mean(axis=0)
+
+
+def true_loss(slope, intercept, truth, logits):
+    proba = mean(logits, slope, intercept)
+    return -(softmax(truth, axis=1) * np.log(proba)).sum(axis=1).mean()
+
+
 @pytest.mark.parametrize("n_classes", [2, 10])
 @pytest.mark.parametrize("noise", [0, 0.5, 1])
-def test_sharpening_wins_most_of_what_labels_would_and_keeps_shares(n_classes, noise):
-    (truth, labels), weights = draw(n_classes), np.ones(10_000)
-    logits = truth + noise * np.random.default_rng(1).normal(size=(8, *truth.shape))
-    slope, intercept, _ = fit_members(logits[0], labels, weights)
-    logits = slope * logits + intercept
-    slope, intercept = fit_mean(logits, weights)
+class TestSharpening:
+    def test_it_finds_the_best_slope_for_even_classes(self, n_classes, noise):
+        truth, logits = noisy_members(n_classes, noise, rarity=0)
+        slope, intercept = fit_mean(logits, np.ones(len(truth)))
+        given = intercept, truth, logits
+        best = minimize_scalar(true_loss, bounds=(0.5, 2), args=given).x
+        assert slope == pytest.approx(best, abs=0.06)
 
-    def mean(slope, intercept):
-        return softmax(slope * logits + intercept, axis=2).mean(axis=0)
-
-    def true_loss(*scaling):
-        return -(softmax(truth, axis=1) * np.log(mean(*scaling))).sum(axis=1).mean()
-
-    best = minimize_scalar(true_loss, bounds=(0.5, 2), args=(intercept,)).fun
-    assert true_loss(slope, intercept) - best < 0.2 * (true_loss(1, 0) - best) + 1e-4
-    shares = mean(1, 0).mean(axis=0)
-    assert_allclose(mean(slope, intercept).mean(axis=0), shares, rtol=0.02)
+    def test_it_wins_most_of_what_labels_would_and_keeps_shares(self, n_classes, noise):
+        truth, logits = noisy_members(n_classes, noise, rarity=3)
+        slope, intercept = fit_mean(logits, np.ones(len(truth)))
+        given = intercept, truth, logits
+        best = minimize_scalar(true_loss, bounds=(0.5, 2), args=given).fun
+        before, after = true_loss(1, 0, truth, logits), true_loss(slope, *given)
+        assert after - best < 0.2 * (before - best) + 1e-4
+        shares = mean(logits).mean(axis=0)
+        assert_allclose(mean(logits, slope, intercept).mean(axis=0), shares, rtol=0.02)
