@@ -52,14 +52,16 @@ def fit_mean(logits: Array, weights: Array) -> tuple[float, Array]:
     def entropy(proba: Array) -> float:
         return np.mean(entr(proba).sum(axis=-1) @ weights)
 
-    of_members, of_mean = entropy(softmax(logits, axis=2)), entropy(mean(1))
+    members = softmax(logits, axis=2)
+    unscaled = members.mean(axis=0)
+    of_members, of_mean = entropy(members), entropy(unscaled)
     slope = minimize_scalar(
         lambda slope: (entropy(mean(slope)) * of_mean - of_members**2) ** 2,
         bounds=(1, 2),
         options={"xatol": 0.01},
     ).x
     # One more row of each class leaves alone a class that these rows lack.
-    counts, intercept = weights @ mean(1) + 1, np.zeros(logits.shape[2])
+    counts, intercept = weights @ unscaled + 1, np.zeros(logits.shape[2])
     for _ in range(5):
         intercept += np.log(counts / (weights @ mean(slope, intercept) + 1))
     return slope, intercept
