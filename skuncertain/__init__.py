@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from . import _moved, exceptions  # noqa: F401
+from . import _saved, exceptions  # noqa: F401
 from ._from_torch import from_torch
 from ._labelling import select_to_label
 from ._predict import predict_frame, predict_uncertainty

@@ -1,6 +1,5 @@
 """What every meta-estimator shares: the steps of fit, and the prediction methods."""
 
-import inspect
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,15 +25,16 @@ from ._arrays.rows import (
     warn_of_unread_names,
 )
 from ._arrays.validation import THRESHOLD_ADVICE, check_option, check_weights
+from ._fit.trainer import Training
 from ._messages import warn
 from ._model.description import Description, Wrapper, describe, is_search
-from ._model.fitting import Training
-from ._model.inspection import first_release_method, refuse_module
-from ._model.reading import Reader
+from ._model.inspection import refuse_module
+from ._model.predictor import Predictor
 from ._model.routing import check_weighted_fit, route
+from ._saved import Saved
 from ._steps.answers import share_wrong
 from ._steps.block import Reducer, samples_by_row, score_named
-from ._steps.chain import Chain, Stop
+from ._steps.chain import Chain, InputStep
 from ._steps.measures import reducer_of
 from ._typing import Array, Data, Estimator, Measure, RandomState
 from .exceptions import NetWarning, UnusedSettingWarning
@@ -46,11 +46,11 @@ NESTING_ORDER = (
 )
 
 
-class BaseWrapper(Wrapper, ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
+class BaseWrapper(Wrapper, Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
     """A classifier that wraps another. Subclasses implement `_fit` and `_extend`.
 
     Predictions go through a `Chain`: a source of probabilities, followed by steps that
-    change them. A `Reader` knows how to get probabilities from one fitted model.
+    change them. A `Predictor` knows how to get probabilities from one fitted model.
     """
 
     estimator: Any  # an estimator or None, or an ensemble's list
@@ -62,8 +62,8 @@ class BaseWrapper(Wrapper, ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
     _takes_many_answers: ClassVar[bool] = True
 
     @abstractmethod
-    def _fit(self, training: Training, rng: np.random.RandomState) -> Reader:
-        """Learn from checked data, and return the reader of the fitted estimator."""
+    def _fit(self, training: Training, rng: np.random.RandomState) -> Predictor:
+        """Learn from checked data, and return the predictor of the fitted estimator."""
 
     @abstractmethod
     def _extend(self, chain: Chain) -> Chain:
@@ -121,15 +121,15 @@ class BaseWrapper(Wrapper, ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         training = Training(
             template, X, y, params, self.output, weights, groups, names, refusing
         )
-        reader = self._fit(training, check_random_state(self.random_state))
+        predictor = self._fit(training, check_random_state(self.random_state))
         if not hasattr(self, "estimators_"):
-            self.estimator_ = reader.description.model
+            self.estimator_ = predictor.description.model
         _, self._column_labels, self.output_, self._source, self._names, self._task = (
-            reader
+            predictor
         )
-        labels = reader.task and reader.task.labels
+        labels = predictor.task and predictor.task.labels
         # Set last, because a wrapper with `classes_` counts as fitted.
-        self.classes_ = training.classes(reader) if labels is None else labels
+        self.classes_ = training.classes(predictor) if labels is None else labels
         return self
 
     def _check_estimator(self, template: Description) -> None:
@@ -314,16 +314,16 @@ class BaseWrapper(Wrapper, ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
 
     def _chain(self) -> Chain:
         self._check_fitted()
-        return self._extend(self._inner_chain(self._reader(), self._answer_classes))
+        return self._extend(self._inner_chain(self._predictor(), self._answer_classes))
 
-    def _inner_chain(self, reader: Reader, classes: Array) -> Chain:
+    def _inner_chain(self, predictor: Predictor, classes: Array) -> Chain:
         """Return an inner model's chain, with a check that X has the fitted columns."""
-        chain, inner = reader.chain(classes), reader.description
+        chain, inner = predictor.chain(classes), predictor.description
         # A plain net checks neither the names of its columns nor their number.
         is_bare = inner.is_plain_net and not inner.transformers
         if is_bare and hasattr(self, "n_features_in_"):
             return chain._replace(guard=self._checking_columns)
-        return chain.after(Stop(self))
+        return chain.after(InputStep(self))
 
     @contextmanager
     def _checking_columns(self, X: Data) -> Iterator[None]:
@@ -344,14 +344,11 @@ class BaseWrapper(Wrapper, ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
                 validate_data(self, X, reset=False, skip_check_array=True)
             raise
 
-    def _reader(self) -> Reader:
-        """Return the reader of the fitted estimator, or of the first of several."""
+    def _predictor(self) -> Predictor:
+        """Return the predictor of the fitted estimator, or of the first of several."""
         inner = describe(self._members()[0])
-        method = getattr(self, "_source", None) or first_release_method(inner)
-        names = getattr(self, "_names", ())  # version 0.2.0 kept none
-        return Reader(
-            inner, self._column_labels, self.output_, method, names, self._task
-        )
+        reading = self._column_labels, self.output_, self._source, self._names
+        return Predictor(inner, *reading, self._task)
 
     def _check_fitted(self) -> None:
         if not self.__sklearn_is_fitted__():  # quicker than check_is_fitted alone
@@ -369,12 +366,6 @@ class BaseWrapper(Wrapper, ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         from ._torch.mlp import MLPNet
 
         return [MLPNet()]
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Fill in defaults for any parameters that an older saved model lacks."""
-        parameters = inspect.signature(type(self).__init__).parameters.values()
-        defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
-        super().__setstate__(defaults | state)
 
     def set_params(self, **params: Any) -> Self:
         """Set the parameters of this estimator, and of those inside it."""

@@ -12,6 +12,7 @@ from sklearn.cluster import KMeans
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 
+from ._arrays.copies import as_comparable
 from ._arrays.rows import check_rows, count_rows, take_rows
 from ._messages import logger
 from ._model.description import Description
@@ -20,7 +21,6 @@ from ._predict import predict_all, predict_uncertainty
 from ._seeding import draw_seed, seeded_in_parallel
 from ._typing import Array, Data, Estimator, Measure, RandomState
 from .exceptions import NetWarning
-from .shift._copies import as_comparable
 from .shift._features import FeatureMap, iter_leaves
 
 _CANDIDATES_PER_LABEL = 10

@@ -18,7 +18,7 @@ from ._arrays.rows import check_rows, count_rows
 from ._arrays.validation import import_optional
 from ._base import BaseWrapper
 from ._model.description import Description, describe
-from ._model.inspection import default_reader, describe_fitted
+from ._model.inspection import default_predictor, describe_fitted
 from ._steps.answers import share_wrong
 from ._steps.block import score_named
 from ._steps.chain import Chain
@@ -66,8 +66,8 @@ def predict_uncertainty(
     description = describe_fitted(model)
     reducer = reducer_of(description.resolve(measure), reduce)
     X = check_rows(X)
-    reader = default_reader(description, X)
-    return reader.collect(X, reader.labels, reducer)[0]
+    predictor = default_predictor(description, X)
+    return predictor.collect(X, predictor.labels, reducer)[0]
 
 
 def predict_frame(
@@ -168,21 +168,23 @@ def predict_all(
                 "instead."
             )
     X = check_rows(X)
-    reader = default_reader(description, X)
+    predictor = default_predictor(description, X)
     if caller is not None:
-        refuse_many(reader.task, caller)
-    log_proba, decision, uncertainty, *scores = reader.collect(
-        X, reader.labels, lambda b: b.log_proba, lambda b: b.decision, *reducers
+        refuse_many(predictor.task, caller)
+    log_proba, decision, uncertainty, *scores = predictor.collect(
+        X, predictor.labels, lambda b: b.log_proba, lambda b: b.decision, *reducers
     )
-    classes = np.arange(log_proba.shape[1]) if reader.labels is None else reader.labels
+    classes = (
+        np.arange(log_proba.shape[1]) if predictor.labels is None else predictor.labels
+    )
     if has_own_rule(description):
         labels = description.model.predict(X)
     else:
         labels = classes[decision]
     named = dict(zip(names, scores, strict=True))
-    proba = np.exp(as_public(log_proba, reader.task))
-    if reader.task and reader.task.labels is not None:
-        classes = reader.task.labels
+    proba = np.exp(as_public(log_proba, predictor.task))
+    if predictor.task and predictor.task.labels is not None:
+        classes = predictor.task.labels
     return Predictions(classes, labels, proba, uncertainty, named)
 
 
@@ -193,15 +195,15 @@ def read_answers(
     description = describe_fitted(model)
     y, names = as_target(y, description.known_labels)
     check_label_count(y, count_rows(X))
-    reader = default_reader(description, X, y)
-    if is_multilabel(reader.task):  # a bare net knows its labels only by number
-        reader = reader.with_labels(names)
-    if reader.task is None or reader.labels is None:
+    predictor = default_predictor(description, X, y)
+    if is_multilabel(predictor.task):  # a bare net knows its labels only by number
+        predictor = predictor.with_labels(names)
+    if predictor.task is None or predictor.labels is None:
         raise ValueError(
             f"y has shape {y.shape}, but {type(description.final).__name__} gives one "
             f"class a row. {ONE_HOT_REMEDY}"
         )
-    return reader.chain(reader.labels), reader.task, reader.labels, y
+    return predictor.chain(predictor.labels), predictor.task, predictor.labels, y
 
 
 def predict_for_review(

@@ -12,8 +12,8 @@ from ._arrays.answers import as_target
 from ._arrays.labels import check_label_count
 from ._arrays.rows import check_rows, count_rows, take_rows
 from ._arrays.splits import Split, make_folds
+from ._fit.trainer import Training
 from ._model.description import describe
-from ._model.fitting import Training
 from ._model.routing import pass_on
 from ._seeding import draw_seed
 from ._steps.measures import reducer_of, resolve_measure
@@ -96,9 +96,9 @@ def _fold_uncertainty(
     training: Training, fold: Split, measure: Measure, seed: int
 ) -> Array:
     train, test = fold
-    reader = training.fit_fold(seed, train)
-    reducer = reducer_of(reader.description.resolve(measure))
-    return reader.collect(take_rows(training.X, test), reader.labels, reducer)[0]
+    predictor = training.fit_fold(seed, train)
+    reducer = reducer_of(predictor.description.resolve(measure))
+    return predictor.collect(take_rows(training.X, test), predictor.labels, reducer)[0]
 
 
 @dataclass(eq=False)

@@ -19,11 +19,11 @@ from .._arrays.labels import (
 from .._arrays.rows import sample_rows, spread_rows, take_rows
 from .._messages import warn
 from .._seeding import seeded
-from .._steps.answers import thin
+from .._steps.answers import subsample_answers
 from .._typing import Array, Data, Estimator
 from ..exceptions import NetWarning
 from .description import Description, Wrapper, describe
-from .reading import Reader
+from .predictor import Predictor
 
 _METHODS = ("sample_proba", "predict_log_proba", "predict_proba")
 
@@ -53,16 +53,16 @@ def describe_fitted(model: Estimator) -> Description:
     return description
 
 
-def default_reader(model: Description, X: Data, y: Array | None = None) -> Reader:
-    """Return a reader for a model that no wrapper's fit has inspected."""
+def default_predictor(model: Description, X: Data, y: Array | None = None) -> Predictor:
+    """Return a predictor for a model that no wrapper's fit has inspected."""
     if model.is_wrapper:
         final, method = model.final, _choose_method(model)
         if method != "blocks":
             refuse_many(final._task, f"A subclass with its own {method}")
-        return Reader(model, final._answer_classes, None, method, task=final._task)
+        return Predictor(model, final._answer_classes, None, method, task=final._task)
     if not model.is_net:
         labels = np.asarray(model.final.classes_)
-        return Reader(model, labels, None, _choose_method(model))
+        return Predictor(model, labels, None, _choose_method(model))
     from .._torch.inference import inspection as nets
 
     net, method = model.final, _choose_method(model)
@@ -79,7 +79,7 @@ def default_reader(model: Description, X: Data, y: Array | None = None) -> Reade
     output = nets.infer_output(net, "auto" if method == "module" else "logits")
     if output == "proba" and nets.has_own_loss(net):
         output = nets.read_output(net, "auto", model.transform(sample_rows(X, 2)))
-    return Reader(model, nets.declared_labels(net), output, method)
+    return Predictor(model, nets.declared_labels(net), output, method)
 
 
 def inspect(
@@ -88,13 +88,13 @@ def inspect(
     y: Array | None,
     output: str,
     trained_on: Array | None,
-) -> Reader:
-    """Check a fitted model on a few rows, and return its reader.
+) -> Predictor:
+    """Check a fitted model on a few rows, and return its predictor.
 
     If we trained the net, `trained_on` holds the labels that it saw as 0, 1, ...
     """
     if not model.is_net:
-        return default_reader(model, X)
+        return default_predictor(model, X)
     from .._torch.inference import inspection as nets
 
     net, method = model.final, _choose_method(model)
@@ -115,12 +115,12 @@ def inspect(
         )
     if not model.has_samples and (is_reproduced or output != "auto"):
         method = "module"
-    reader = Reader(model, None, kind, method)
+    predictor = Predictor(model, None, kind, method)
 
     labels = nets.declared_labels(net)
     labels = trained_on if labels is None else labels
     if labels is None:
-        return _match_labels(reader, X, y, width)
+        return _match_labels(predictor, X, y, width)
     if width < len(labels):
         raise ValueError(
             f"The module has outputs for {width} classes, but there are {len(labels)}: "
@@ -133,13 +133,13 @@ def inspect(
             f"{preview(labels)}, so only its first {len(labels)} are used. To keep a "
             "column for a class that y lacks, give the net `classes=[...]`.",
         )
-    return reader._replace(labels=labels)
+    return predictor._replace(labels=labels)
 
 
 def _inspect_answers(
     model: Description, X: Data, y: Array | None, output: str
-) -> Reader | None:
-    """Return the reader of a net that gives many answers a row, if this is one."""
+) -> Predictor | None:
+    """Return the predictor of a net that gives many answers a row, if this is one."""
     from .._torch.inference import inspection as nets
     from .._torch.inference.tasks import find_task
 
@@ -166,16 +166,16 @@ def _inspect_answers(
             "`classes` must be strings, or 0, 1, 2, ... in order; got "
             f"{preview(labels)}."
         )
-    return Reader(model, labels, kind, "module", task=task)
+    return Predictor(model, labels, kind, "module", task=task)
 
 
-def warn_if_batch_dependent(reader: Reader, X: Data) -> None:
+def warn_if_batch_dependent(predictor: Predictor, X: Data) -> None:
     """Warn if a net's answer for a row depends on anything but that row."""
-    if reader.description.is_net and not reader.description.has_samples:
+    if predictor.description.is_net and not predictor.description.has_samples:
         with seeded(0):
             is_steady = is_batch_independent(
-                lambda rows: reader.collect(
-                    rows, None, lambda block: thin(block.proba)
+                lambda rows: predictor.collect(
+                    rows, None, lambda block: subsample_answers(block.proba)
                 )[0],
                 X,
             )
@@ -196,13 +196,6 @@ def is_batch_independent(predict_proba: Callable[[Data], Array], X: Data) -> boo
     parts = np.array_split(np.arange(len(together))[::-1], len(together) // 3 or 1)
     apart = [predict_proba(take_rows(few, part.copy())) for part in parts]
     return np.allclose(np.concatenate(apart)[::-1], together, atol=5e-3)
-
-
-def first_release_method(model: Description) -> str:
-    """Return `Reader.method` for a model saved by version 0.1.0, which lacks it."""
-    if model.is_wrapper or model.is_net:
-        return "blocks" if model.is_wrapper else "module"
-    return next(name for name in _METHODS[1:] if hasattr(model.final, name))
 
 
 def _choose_method(model: Description) -> str:
@@ -226,13 +219,15 @@ def _choose_method(model: Description) -> str:
     )
 
 
-def _match_labels(reader: Reader, X: Data, y: Array | None, width: int) -> Reader:
+def _match_labels(
+    predictor: Predictor, X: Data, y: Array | None, width: int
+) -> Predictor:
     """Match y to the outputs of a net that knows its classes only by number."""
     if y is None:
-        return reader._replace(labels=np.arange(width))
+        return predictor._replace(labels=np.arange(width))
     labels = distinct(y)
     if are_column_numbers(labels, width):
-        return reader._replace(labels=column_numbers(width, labels))
+        return predictor._replace(labels=column_numbers(width, labels))
     remedy = (
         "Name its outputs in order with `net.classes = [...]`, or pass y as output "
         "numbers."
@@ -244,7 +239,7 @@ def _match_labels(reader: Reader, X: Data, y: Array | None, width: int) -> Reade
         )
     true = encode(y, labels)
     rows = np.argsort(true, kind="stable")[spread_rows(len(y), max(1000, 4 * width))]
-    (predicted,) = reader.collect(
+    (predicted,) = predictor.collect(
         take_rows(X, rows), None, lambda block: block.log_proba.argmax(axis=1)
     )
     if _another_order_fits_better(true[rows], predicted, width):
@@ -252,7 +247,7 @@ def _match_labels(reader: Reader, X: Data, y: Array | None, width: int) -> Reade
             f"The trained net's outputs do not seem to stand for {preview(labels)} in "
             f"that order: another order is right far more often. {remedy}"
         )
-    return reader._replace(labels=labels)
+    return predictor._replace(labels=labels)
 
 
 def _another_order_fits_better(true: Array, predicted: Array, width: int) -> bool:

@@ -27,7 +27,7 @@ def reduce_answers(values: Array, block: Block, how: str | None) -> Array:
     return xp.sum(values, axis=axes) / xp.sum(is_seen, axis=axes).clip(min=1)
 
 
-def thin(values: Array, n_leading: int = 1) -> Array:
+def subsample_answers(values: Array, n_leading: int = 1) -> Array:
     """Keep a few of each row's answers, which is enough to compare two runs."""
     if values.ndim == n_leading + 1:
         return values

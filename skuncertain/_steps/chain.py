@@ -1,8 +1,8 @@
 """The path that every prediction takes.
 
-X first passes the stops, which check its columns and apply transformers. The source
-then turns it into blocks of predictions. Finally each step, such as calibration or
-review, changes the blocks.
+X first passes the input steps, which check its columns and apply transformers. The
+source then turns it into blocks of predictions. Finally each step, such as calibration
+or review, changes the blocks.
 """
 
 from abc import ABC, abstractmethod
@@ -48,7 +48,7 @@ class Source(ABC):
         )
 
 
-class Stop(NamedTuple):
+class InputStep(NamedTuple):
     """A stage before the source, where X's columns are checked and X may change."""
 
     receiver: Any  # the fitted object whose `feature_names_in_` X must have, if any
@@ -60,17 +60,17 @@ class Stop(NamedTuple):
 
 
 class Chain(NamedTuple):
-    """All that a fitted model does to predict: its stops, its source and its steps."""
+    """All that a fitted model does to predict: input steps, a source and steps."""
 
     source: Source
-    stops: tuple[Stop, ...] = ()
+    input_steps: tuple[InputStep, ...] = ()
     steps: tuple[Step, ...] = ()
     # Called with each chunk of rows, for a context that is open while the source runs.
     guard: Callable[[Data], AbstractContextManager[object]] = nullcontext
     shows_progress: bool = False
 
-    def after(self, *stops: Stop) -> "Chain":
-        return self._replace(stops=stops + self.stops)
+    def after(self, *input_steps: InputStep) -> "Chain":
+        return self._replace(input_steps=input_steps + self.input_steps)
 
     def then(self, *steps: Step) -> "Chain":
         return self._replace(steps=self.steps + steps)
@@ -98,10 +98,12 @@ class Chain(NamedTuple):
         return block
 
     def iter_inputs(self, X: Data) -> Iterator[tuple[Data, Mapping[str, Any]]]:
-        """Yield chunks of X as the source takes them, and the scores of the stops."""
+        """Yield chunks of X as the source takes them, and the input steps' scores."""
         for rows in [X] if is_dataset(X) else iter_chunks(X, _CHUNK_ROWS):
             scores = {}
-            for position, (receiver, transforms, names, score) in enumerate(self.stops):
+            for position, (receiver, transforms, names, score) in enumerate(
+                self.input_steps
+            ):
                 rows = check_names(
                     rows, receiver, names, partial(self._unchecked, position)
                 )
@@ -112,9 +114,11 @@ class Chain(NamedTuple):
             yield rows, scores
 
     def _unchecked(self, position: int) -> tuple[list[Any], Source]:
-        """Return the transformers from one stop on, and the source."""
-        stops = self.stops[position:]
-        return [s.receiver for s in stops if s.transforms and not s.score], self.source
+        """Return the transformers from one input step on, and the source."""
+        input_steps = self.input_steps[position:]
+        return [
+            s.receiver for s in input_steps if s.transforms and not s.score
+        ], self.source
 
 
 def _with_progress(blocks: Iterator[Block], n_rows: int) -> Iterator[Block]:

@@ -15,7 +15,7 @@ from .._arrays.values import Vocabulary, vocabulary_of
 from .._messages import warn
 from .._typing import Array, Data
 from ..exceptions import DataWarning
-from .chain import Stop
+from .chain import InputStep
 
 By = str | int | Callable[[Data], Any]
 MAX_SUBGROUPS = 1000
@@ -61,10 +61,10 @@ def _kinds(names: Iterable[Any]) -> set[str]:
     }
 
 
-def subgroup_stop(score: str, by: Any, known: Iterable[Any]) -> Stop:
-    """Return a stop that adds each row's subgroup to the blocks, under `score`."""
+def subgroup_input(score: str, by: Any, known: Iterable[Any]) -> InputStep:
+    """Return an input step that adds each row's subgroup to the blocks as `score`."""
     encoder = SubgroupEncoder(by, tuple(known))
-    return Stop(encoder, transforms=True, score=score)
+    return InputStep(encoder, transforms=True, score=score)
 
 
 def subgroups_of(by: By, X: Data) -> list[Any]:

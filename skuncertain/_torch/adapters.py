@@ -1,7 +1,4 @@
-"""A module that was trained elsewhere, as a skorch classifier.
-
-Saved models name the classes of this file, so they must keep their import paths.
-"""
+"""A module that was trained elsewhere, as a skorch classifier."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
@@ -20,6 +17,7 @@ from .._arrays.datasets import as_pair, collate_of
 from .._arrays.labels import encode
 from .._arrays.logits import log_softmax
 from .._arrays.rows import check_rows, count_rows, iter_chunks
+from .._saved import Saved, stamped, upgrade
 from .._typing import Array, Data
 from .data.inputs import batch_size_of
 from .inference.outputs import iter_blocks
@@ -27,19 +25,23 @@ from .inference.tasks import find_task
 from .tensors import ARRAYS, Batch, list_tensors
 
 
-class TrainedNet(NeuralNetClassifier):
+class TrainedNet(Saved, NeuralNetClassifier):
     """Predicts with a module as it is, and cannot train it."""
 
-    # Defaults for models saved by version 0.2.0, which lack these attributes.
-    select: Callable[[Any], Tensor] | None = None
-    task, class_axis = "multiclass", "auto"
-    has_positions_ = False
-
-    def __init__(self, module: nn.Module, *, output: str, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        *,
+        output: str,
+        select: Callable[[Any], Tensor] | None,
+        task: str,
+        class_axis: int | str,
+        **kwargs: Any,
+    ) -> None:
         # Set these first: after its `__init__`, skorch refuses a layer as `select`.
-        self.output = output
-        for name in ("select", "task", "class_axis"):
-            setattr(self, name, kwargs.pop(name, getattr(self, name)))
+        self.output, self.select = output, select
+        self.task, self.class_axis = task, class_axis
+        self.has_positions_ = False  # until a prediction shows otherwise
         super().__init__(module, **kwargs)
 
     @property
@@ -105,10 +107,11 @@ class TrainedNet(NeuralNetClassifier):
 
     # skorch's pickling would save the module twice, and duplicate any shared weights.
     def __getstate__(self) -> dict[str, Any]:
-        return dict(vars(self))
+        return stamped(vars(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
+        vars(self).update(state)
+        upgrade(self)
 
 
 class PreprocessingNet(TrainedNet):

@@ -1,8 +1,4 @@
-"""A skorch classifier for tables that needs no torch code.
-
-Saved models name the classes and functions of this file, so they must keep their
-import paths.
-"""
+"""A skorch classifier for tables that needs no torch code."""
 
 import copy
 import itertools
@@ -26,7 +22,7 @@ from .._arrays.labels import encode
 from .._arrays.rows import has_fitted_columns, warn_of_unread_names
 from .._arrays.splits import stratified_holdout
 from .._typing import Array, Data, Net, RandomState
-from .table_net import SMALL_TABLE, TableNet, check_layers, flush_gradient
+from .built_in_net import SMALL_TABLE, BuiltInNet, check_layers, flush_gradient
 from .tensors import as_tensor
 
 # If a column's mean is this many times its scale, float32 keeps only three digits of
@@ -113,7 +109,7 @@ def _scales(X: Any) -> tuple[Array, Array]:
     return scaler.mean_, np.maximum(scaler.scale_, span / 10)
 
 
-class MLPNet(TableNet):
+class MLPNet(BuiltInNet):
     """A multilayer perceptron (MLP) for numeric tables, which needs no torch code.
 
     It takes its numbers of inputs and outputs from the data, and standardises the

@@ -9,7 +9,6 @@ from sklearn.utils import assert_all_finite, check_consistent_length
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .._arrays.answers import as_target, flatten_answers, has_many, is_one_hot
-from .._arrays.bias import describe_bias
 from .._arrays.containers import namespace, to_host
 from .._arrays.labels import as_labels, column_labels, encode, preview
 from .._arrays.logits import (
@@ -20,7 +19,9 @@ from .._arrays.logits import (
 )
 from .._arrays.rows import spread_rows
 from .._arrays.validation import check_option, check_weights, count_effective_rows
+from .._fit.bias import describe_bias
 from .._messages import warn
+from .._saved import Saved
 from .._typing import Array, Data
 from ..exceptions import AssumptionWarning
 from ._matrix import Penalty, apply_linear, fit_linear, smoothed_log_proba
@@ -31,11 +32,11 @@ MAX_MATRIX_CLASSES = 300
 _LOWEST = -1e38
 
 
-class BaseScaling(ABC, ClassifierMixin, BaseEstimator):
+class BaseScaling(ABC, Saved, ClassifierMixin, BaseEstimator):
     """A map from logits to better logits. A subclass writes `_solve` and `_scale`."""
 
     labels: Data | None
-    _n_labels = 0  # above 0 only for multilabel
+    _n_labels: int  # above 0 only for multilabel
 
     @abstractmethod
     def _solve(self, logits: Array, y: Array, weights: Array) -> None:
@@ -102,7 +103,6 @@ class BaseScaling(ABC, ClassifierMixin, BaseEstimator):
         classes = column_labels(y, n_classes, given)
         if not n_labels:
             return self._fit(logits, classes[y], weights, apart, classes)
-        self.__dict__.pop("classes_", None)
         logit = np.diff(two_columns(_tame_masks(logits)).astype(float))[:, 0]
         self._solve_labels(logit, y, check_weights(weights, len(y)), columns, n_labels)
         self._n_labels = self.n_features_in_ = n_labels

@@ -6,26 +6,26 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.utils.parallel import Parallel, delayed
 
-from .._arrays.bias import describe_bias
 from .._arrays.labels import distinct, encode, is_among
 from .._arrays.logits import make_finite
-from .._arrays.mixture import Mixture
 from .._arrays.rows import spread_rows, take_rows
 from .._arrays.splits import Split, is_holdout, make_folds, make_holdout
 from .._arrays.validation import check_weights
 from .._base import NESTING_ORDER, BaseWrapper
+from .._fit.bias import describe_bias
+from .._fit.trainer import Training
 from .._messages import warn
 from .._model.description import Description
-from .._model.fitting import Training
-from .._model.reading import Reader
+from .._model.predictor import Predictor
 from .._seeding import draw_seed
 from .._steps.answers import sample_answers
 from .._steps.block import Block
 from .._steps.chain import Chain, Step
 from .._steps.probabilities import Calibrate, CorrectBySubgroup
-from .._steps.subgroups import By, find_subgroups, subgroup_stop
+from .._steps.subgroups import By, find_subgroups, subgroup_input
 from .._typing import Array, Data, Estimator, RandomState
 from ..exceptions import AssumptionWarning, SampleSizeWarning
+from ..shift._mixture import Mixture
 from ._scaling import BaseScaling, MatrixScaling, TemperatureScaling
 from ._subgroups import fit_corrections
 from ._train_split import fit_with_validation
@@ -40,7 +40,7 @@ class BaseCalibrated(BaseWrapper):
     cv: Any
     by: By | None
     n_jobs: int | None
-    _corrections: Any = None  # version 0.2.0 saved none
+    _corrections: Any
     subgroups_: Any
 
     # With metadata routing on, request `groups` by default, as GroupKFold does.
@@ -91,7 +91,7 @@ class BaseCalibrated(BaseWrapper):
                 + NESTING_ORDER
             )
 
-    def _fit(self, training: Training, rng: np.random.RandomState) -> Reader:
+    def _fit(self, training: Training, rng: np.random.RandomState) -> Predictor:
         X, y, holdout = training.X, training.y, is_holdout(self.cv)
         n_classes = len(distinct(y)) if y.ndim == 1 else 2
         if y.ndim > 1 and self.by is not None:
@@ -103,12 +103,12 @@ class BaseCalibrated(BaseWrapper):
         seed = draw_seed(rng)
         subgroups, of_row = find_subgroups(self.by, X)  # a bad `by` fails early
         if training.template.is_trained:
-            reader = training.fit(seed)
-            classes = training.classes(reader)
-            answers = _read(reader, X, y, classes)
+            predictor = training.fit(seed)
+            classes = training.classes(predictor)
+            answers = _read(predictor, X, y, classes)
         elif isinstance(self.cv, str) and self.cv == "train_split":
-            reader, of_valid, X, y, positions = fit_with_validation(training, seed)
-            classes = training.classes(reader)
+            predictor, of_valid, X, y, positions = fit_with_validation(training, seed)
+            classes = training.classes(predictor)
             answers = _read(of_valid, X, y, classes)
             if positions is None and self.by is not None:
                 raise ValueError(
@@ -120,13 +120,13 @@ class BaseCalibrated(BaseWrapper):
             weights = weights[positions] if is_weighted else None  # type: ignore[index]
         elif holdout:
             split = make_holdout(self.cv, y, training.groups, rng)
-            reader = training.fit(seed, split[0])
-            classes = training.classes(reader)
-            answers = _read_held_out(reader, X, y, split, classes)
+            predictor = training.fit(seed, split[0])
+            classes = training.classes(predictor)
+            answers = _read_held_out(predictor, X, y, split, classes)
         else:
             folds = make_folds(self.cv, X, y, training.groups)
-            reader = training.fit(seed)
-            classes = training.classes(reader)
+            predictor = training.fit(seed)
+            classes = training.classes(predictor)
             parts = Parallel(n_jobs=self.n_jobs)(
                 delayed(_cross_fit)(training, seed, fold, classes) for fold in folds
             )
@@ -135,7 +135,7 @@ class BaseCalibrated(BaseWrapper):
         logits, labels, rows, columns = answers
         weights = None if weights is None else weights[rows]
         self.subgroups_ = self._corrections = None
-        if (task := reader.task) is not None:
+        if (task := predictor.task) is not None:
             calibrator.set_params(
                 labels=classes if task.labels is None else task.labels
             )
@@ -143,7 +143,7 @@ class BaseCalibrated(BaseWrapper):
             self.calibrator_ = calibrator._fit_answers(
                 logits, labels, weights, rows, columns, n_labels
             )
-            return reader
+            return predictor
         true = encode(y, classes)[rows]  # a frozen estimator must know every label
         calibrator.set_params(labels=classes)
         apart: Array | slice = slice(None)
@@ -160,7 +160,7 @@ class BaseCalibrated(BaseWrapper):
         proba = self._calibrate(logits[few], of_row[few])
         weights = None if weights is None else weights[few]
         self._mixture = Mixture.fit(proba, true[few], weights)
-        return reader
+        return predictor
 
     def _fit_subgroups(
         self, logits: Array, true: Array, weights: Array, of_row: Array
@@ -200,21 +200,21 @@ class BaseCalibrated(BaseWrapper):
     def _extend(self, chain: Chain) -> Chain:
         name = f"subgroup {id(self)}"
         if self._corrections is not None:
-            chain = chain.after(subgroup_stop(name, self.by, self.subgroups_))
+            chain = chain.after(subgroup_input(name, self.by, self.subgroups_))
         return chain.then(*self._steps(name))
 
 
-def _read(reader: Reader, X: Data, y: Array, classes: Array) -> Answers:
-    chain = reader.chain(classes)
-    if reader.task is not None:
-        log_proba, *rest = sample_answers(chain, X, y, reader.task, len(classes))
+def _read(predictor: Predictor, X: Data, y: Array, classes: Array) -> Answers:
+    chain = predictor.chain(classes)
+    if predictor.task is not None:
+        log_proba, *rest = sample_answers(chain, X, y, predictor.task, len(classes))
         return make_finite(log_proba), *rest
     (logits,) = chain.collect(X, lambda block: make_finite(block.log_proba))
     return logits, y, np.arange(len(y)), np.zeros(len(y), int)
 
 
 def _read_held_out(
-    reader: Reader, X: Data, y: Array, split: Split, classes: Array
+    predictor: Predictor, X: Data, y: Array, split: Split, classes: Array
 ) -> Answers:
     """Read the held-out rows that can be calibrated on."""
     train, held = split
@@ -228,13 +228,15 @@ def _read_held_out(
         held = held[learnt]
     if not len(held):
         return np.empty((0, len(classes))), y[held], held, held
-    logits, labels, rows, columns = _read(reader, take_rows(X, held), y[held], classes)
+    logits, labels, rows, columns = _read(
+        predictor, take_rows(X, held), y[held], classes
+    )
     return logits, labels, held[rows], columns
 
 
 def _cross_fit(training: Training, seed: int, fold: Split, classes: Array) -> Answers:
-    reader = training.fit_fold(seed, fold[0])
-    return _read_held_out(reader, training.X, training.y, fold, classes)
+    predictor = training.fit_fold(seed, fold[0])
+    return _read_held_out(predictor, training.X, training.y, fold, classes)
 
 
 class TemperatureCalibratedClassifier(BaseCalibrated):

@@ -20,13 +20,13 @@ from sklearn.preprocessing import OneHotEncoder
 from .._arrays.containers import is_missing
 from .._arrays.values import MISSING_WORDS
 from .._typing import Array
-from ._columns import Column, Table, columns_of, join
+from ._columns import Column, Columns, columns_of, join
 from ._graph import Graph
 
 
 def impute(
-    graph: Graph, imputer: SimpleImputer, table: Table, is_polars: bool = False
-) -> Table:
+    graph: Graph, imputer: SimpleImputer, table: Columns, is_polars: bool = False
+) -> Columns:
     missing, fills = imputer.missing_values, imputer.statistics_
     # A column that was empty in fit has no fill, and is dropped.
     keeps_empty = imputer.keep_empty_features
@@ -53,7 +53,7 @@ def impute(
     return [*kept.values(), *indicate(graph, imputer, table)]
 
 
-def indicate(graph: Graph, imputer: Any, table: Table) -> list[Column]:
+def indicate(graph: Graph, imputer: Any, table: Columns) -> list[Column]:
     """Return the columns in which an imputer marks what was missing."""
     if not (imputer.add_indicator and (marked := imputer.indicator_.features_).size):
         return []
@@ -61,7 +61,7 @@ def indicate(graph: Graph, imputer: Any, table: Table) -> list[Column]:
     return columns_of(is_gap, len(marked), bool)
 
 
-def find_missing(graph: Graph, table: Table, missing: Any) -> str:
+def find_missing(graph: Graph, table: Columns, missing: Any) -> str:
     if is_missing(missing):
         return graph.add("IsNaN", join(graph, table))
     # NumPy compares float32 with the nearest float32.
@@ -69,7 +69,7 @@ def find_missing(graph: Graph, table: Table, missing: Any) -> str:
     return graph.add("Equal", join(graph, table), np.array(held, float))
 
 
-def encode(graph: Graph, encoder: Any, table: Table) -> Table:
+def encode(graph: Graph, encoder: Any, table: Columns) -> Columns:
     """Convert a `OneHotEncoder`, an `OrdinalEncoder` or a `TargetEncoder`."""
     encoder, result = copy.deepcopy(encoder), []
     vars(encoder).pop("feature_names_in_", None)

@@ -9,7 +9,7 @@ from scipy import sparse
 
 from .._arrays.rows import sample_rows
 from .._typing import Array, Data
-from ._columns import Table, columns_of, join
+from ._columns import Columns, columns_of, join
 from ._graph import Graph, load
 from ._probes import (
     FAR,
@@ -18,11 +18,11 @@ from ._probes import (
     NEGATIVE,
     ZERO,
     Probes,
-    answers,
     inputs_of,
+    row_results,
 )
 
-Converter = Callable[[Graph, Any, Table], Table]
+Converter = Callable[[Graph, Any, Columns], Columns]
 
 _MAX_COLUMNS = 32
 # The ONNX operator that detects each kind of value that a transformer may refuse.
@@ -37,7 +37,7 @@ _TESTS: dict[str, tuple[Any, ...]] = {
 class CheckedTransformer:
     """A fitted transformer, its input `table`, and its results on unusual rows."""
 
-    def __init__(self, step: Any, table: Table, X: Data) -> None:
+    def __init__(self, step: Any, table: Columns, X: Data) -> None:
         self._step, self._table, self._X = step, table, sample_rows(X, 1000)
         is_frame = hasattr(X, "columns")
         runs = itertools.groupby(
@@ -53,9 +53,11 @@ class CheckedTransformer:
         self._rows = {
             k: self._probes.rows(k) for k in self._probes.kinds if k not in absent
         }
-        self._expected = {k: answers(self._python, x) for k, x in self._rows.items()}
+        self._expected = {
+            k: row_results(self._python, x) for k, x in self._rows.items()
+        }
 
-    def add(self, graph: Graph, convert: Converter) -> Table:
+    def add(self, graph: Graph, convert: Converter) -> Columns:
         """Check a conversion, and then add it."""
         trial = Graph()
         table = [
@@ -81,7 +83,7 @@ class CheckedTransformer:
             X = X.to_numpy(float, na_value=np.nan)
         return np.asarray(X, float)
 
-    def _add(self, graph: Graph, convert: Converter, table: Table) -> Table:
+    def _add(self, graph: Graph, convert: Converter, table: Columns) -> Columns:
         """Convert the step, and give no prediction to rows on which Python raises."""
         # Skip the columns of an encoder that refuses every unknown value, because its
         # ONNX lookup already fails on those.
@@ -104,7 +106,7 @@ class CheckedTransformer:
             return refusing | set(range(len(self._table))).difference(tried)
         return refusing
 
-    def _check(self, trial: Graph, result: Table) -> None:
+    def _check(self, trial: Graph, result: Columns) -> None:
         expected = self._python(self._X)
         trial.output("result", join(trial, result), expected)
         if is_void := trial.is_void():
@@ -130,7 +132,7 @@ class CheckedTransformer:
                 kind,
                 self._python,
                 self._expected[kind],
-                answers(export, self._probes.as_inputs(rows)),
+                row_results(export, self._probes.as_inputs(rows)),
                 lambda sizes: 1e-4 * max(scale, sizes.max()) + 1e-7,
             )
 

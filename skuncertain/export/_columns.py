@@ -125,14 +125,14 @@ class Column(NamedTuple):
         return self.dtype.kind == "O"
 
 
-Table = Sequence[Column]
+Columns = Sequence[Column]
 
 
 def columns_of(value: str, width: int, dtype: DTypeLike = np.float64) -> list[Column]:
     return [Column(value, i, width, np.dtype(dtype)) for i in range(width)]
 
 
-def join(graph: "Graph", table: Table, dtype: DTypeLike = np.float64) -> str:
+def join(graph: "Graph", table: Columns, dtype: DTypeLike = np.float64) -> str:
     """Concatenate columns into one ONNX tensor, and return its name."""
     if np.dtype(dtype).kind != "O" and any(column.is_text for column in table):
         raise TypeError(

@@ -13,7 +13,7 @@ from .._arrays.answers import as_public
 from .._arrays.rows import check_rows, count_rows, spread_rows, take_rows
 from .._arrays.validation import first_line
 from .._model.description import THRESHOLDS
-from .._model.inspection import default_reader, describe_fitted, inspect
+from .._model.inspection import default_predictor, describe_fitted, inspect
 from .._predict import has_own_rule, predict_all
 from .._steps.block import Block, Reducer, score_named
 from .._steps.measures import reducer_of
@@ -22,7 +22,7 @@ from .._torch.export.programs import Program, name_outputs
 from .._torch.export.tracing import N_EXAMPLES
 from .._typing import Array, Data, Estimator, Measure
 from ._columns import as_inputs
-from ._probes import Probes, answers
+from ._probes import Probes, row_results
 from ._tracer import Feed, Tracer
 
 TOLERANCE = 1e-4
@@ -51,14 +51,14 @@ class Exporter:
             f"the model around {type(getattr(bottom, 'module_', bottom)).__name__}"
         )
         if self._model.is_net:
-            reader = inspect(self._model, self.X, None, "auto", None)
+            predictor = inspect(self._model, self.X, None, "auto", None)
         else:
-            reader = default_reader(self._model, self.X)
+            predictor = default_predictor(self._model, self.X)
         self._chain, self._tracer = (
-            reader.chain(reader.labels),
+            predictor.chain(predictor.labels),
             Tracer(Feed(self.X), {}),
         )
-        self._task = reader.task
+        self._task = predictor.task
         self._predict = self._tracer.chain(self._chain)
         self.feeds = list(self._tracer.given)
         if has_own_rule(self._model):
@@ -153,10 +153,16 @@ class Exporter:
 
         for kind in probes.kinds:
             rows = probes.rows(kind)
-            found = answers(export, probes.as_inputs(rows) if takes_inputs else rows)
+            found = row_results(
+                export, probes.as_inputs(rows) if takes_inputs else rows
+            )
             try:
                 probes.compare(
-                    kind, python, answers(python, rows), found, lambda x: 1e-3 * (1 + x)
+                    kind,
+                    python,
+                    row_results(python, rows),
+                    found,
+                    lambda x: 1e-3 * (1 + x),
                 )
             except ValueError as error:
                 raise ValueError(f"Cannot export {self.name}: {error}") from None

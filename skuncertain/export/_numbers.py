@@ -7,13 +7,13 @@ from sklearn.impute import KNNImputer
 from sklearn.preprocessing import MaxAbsScaler, Normalizer, PowerTransformer
 
 from ._categories import find_missing, indicate
-from ._columns import Table, columns_of, join
+from ._columns import Columns, columns_of, join
 from ._graph import Graph
 
 _ZERO, _ONE = np.array(0.0), np.array(1.0)
 
 
-def scale_to_range(graph: Graph, scaler: Any, table: Table) -> Table:
+def scale_to_range(graph: Graph, scaler: Any, table: Columns) -> Columns:
     """Convert a `MinMaxScaler` or a `MaxAbsScaler`."""
     x, limits = join(graph, table), getattr(scaler, "feature_range", (-1, 1))
     if type(scaler) is MaxAbsScaler:
@@ -26,7 +26,7 @@ def scale_to_range(graph: Graph, scaler: Any, table: Table) -> Table:
     return columns_of(x, len(table))
 
 
-def normalize(graph: Graph, step: Normalizer, table: Table) -> Table:
+def normalize(graph: Graph, step: Normalizer, table: Columns) -> Columns:
     add, x = graph.add, join(graph, table)
     reduce = {"l1": "ReduceL1", "l2": "ReduceL2", "max": "ReduceMax"}[step.norm]
     norms = add(reduce, add("Abs", x) if step.norm == "max" else x, np.array([1]))
@@ -34,7 +34,7 @@ def normalize(graph: Graph, step: Normalizer, table: Table) -> Table:
     return columns_of(add("Div", x, norms), len(table))
 
 
-def power(graph: Graph, step: PowerTransformer, table: Table) -> Table:
+def power(graph: Graph, step: PowerTransformer, table: Columns) -> Columns:
     """Convert a `PowerTransformer`.
 
     Yeo-Johnson is computed as Box-Cox of 1 + |x|, times the sign of x. The power is
@@ -61,7 +61,7 @@ def power(graph: Graph, step: PowerTransformer, table: Table) -> Table:
     return columns_of(x, len(table))
 
 
-def impute_by_neighbours(graph: Graph, step: KNNImputer, table: Table) -> Table:
+def impute_by_neighbours(graph: Graph, step: KNNImputer, table: Columns) -> Columns:
     if step.metric != "nan_euclidean" or callable(step.weights):
         raise TypeError("its metric and weights must not be functions.")
     add, x, last = graph.add, join(graph, table), np.array([-1])

@@ -7,7 +7,7 @@ from functools import cache
 from onnx import checker, helper
 
 from .._typing import Array
-from ._columns import Table, as_inputs, columns_of, join
+from ._columns import Columns, as_inputs, columns_of, join
 from ._exporter import Exporter
 from ._graph import OPSETS, Graph, load
 from ._tracer import Feed
@@ -65,7 +65,7 @@ def _add_feeds(graph: Graph, exporter: Exporter, inputs: dict[str, Array]) -> li
         graph.input(name, array)
 
     @cache
-    def table_of(feed: Feed) -> Table:
+    def table_of(feed: Feed) -> Columns:
         if feed.parent is not None:
             if isinstance(exporter.X, Mapping) or any(
                 x.ndim != 2 for x in inputs.values()

@@ -19,7 +19,7 @@ ZERO, NEGATIVE, FAR = "zero", "-1", "a far value"
 _INEXACT = (FAR, "a far negative value", "a negated value", "a fraction")
 
 Function = Callable[[Any], Array]  # it returns a table, or raises
-Answers = list[Array | None]  # None for a row that gets no answer
+RowResults = list[Array | None]  # None for a row that gets no answer
 
 
 class Probes:
@@ -73,8 +73,8 @@ class Probes:
         self,
         kind: str,
         python: Function,
-        expected: Answers,
-        found: Answers,
+        expected: RowResults,
+        found: RowResults,
         tolerance: Callable[[Array], Array],
     ) -> None:
         """Raise a ValueError unless the export's results agree with Python's."""
@@ -84,7 +84,7 @@ class Probes:
             if _agree(ours, theirs, tolerance) or (ours is None and kind in INFINITE):
                 continue
             alone = (take_rows(X, np.array([row])) for X in self._alike(kind))
-            alike = [answers(python, X)[0] for X in alone]
+            alike = [row_results(python, X)[0] for X in alone]
             if any(_agree(ours, other, tolerance) for other in alike):
                 continue
             if kind in _INEXACT and theirs is not None:
@@ -111,13 +111,15 @@ class Probes:
             )
 
 
-def answers(function: Function, X: Data) -> Answers:
+def row_results(function: Function, X: Data) -> RowResults:
     """Return what a function gives for each row, or None where it raises."""
     with suppress(Exception):
         return list(function(X))
     if (n_rows := count_rows(X)) == 1:
         return [None]
-    return [answers(function, take_rows(X, np.array([i])))[0] for i in range(n_rows)]
+    return [
+        row_results(function, take_rows(X, np.array([i])))[0] for i in range(n_rows)
+    ]
 
 
 def _agree(

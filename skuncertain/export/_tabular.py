@@ -10,13 +10,13 @@ from .._arrays.values import BLANKS, MISSING_WORDS, Vocabulary
 from .._steps.subgroups import SubgroupEncoder
 from .._torch.tabular.encoder import RARE, CategoryEncoder
 from .._torch.tabular.schema import CYCLES, Schema
-from ._columns import Column, Table, columns_of, join, numbers_in
+from ._columns import Column, Columns, columns_of, join, numbers_in
 from ._graph import Graph
 
 _NOT_FOUND = RARE - 1
 
 
-def encode_table(graph: Graph, encoder: CategoryEncoder, table: Table) -> Table:
+def encode_table(graph: Graph, encoder: CategoryEncoder, table: Columns) -> Columns:
     """Add `CategoryEncoder.transform`."""
     schema, numbers = encoder.schema, _read_numbers(graph, encoder.schema, table)
     positions = np.flatnonzero(schema.is_categorical).tolist()
@@ -34,15 +34,15 @@ def encode_table(graph: Graph, encoder: CategoryEncoder, table: Table) -> Table:
 
 
 def encode_subgroups(
-    position: int, graph: Graph, encoder: SubgroupEncoder, table: Table
-) -> Table:
+    position: int, graph: Graph, encoder: SubgroupEncoder, table: Columns
+) -> Columns:
     """Add `SubgroupEncoder.transform`, whose column is at this position."""
     if table[position].is_text:
         return _find_texts(graph, {position: encoder.vocabulary}, table)
     return [_find_numbers(graph, encoder.vocabulary, table[position], encoder.by)]
 
 
-def _read_numbers(graph: Graph, schema: Schema, table: Table) -> list[Column]:
+def _read_numbers(graph: Graph, schema: Schema, table: Columns) -> list[Column]:
     """Add `Schema.read_numbers`. A time comes as seconds since 1970."""
     numbers, zeros = [], {}
     for i in np.flatnonzero(~schema.is_categorical).tolist():
@@ -72,7 +72,7 @@ def _find_numbers(
     return columns_of(found, 1, np.int64)[0]
 
 
-def _find_texts(graph: Graph, known: dict[int, Vocabulary], table: Table) -> Table:
+def _find_texts(graph: Graph, known: dict[int, Vocabulary], table: Columns) -> Columns:
     """Add `Vocabulary.find` for all columns of strings at once, which is quicker."""
     if not known:
         return []

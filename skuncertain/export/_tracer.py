@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._arrays.answers import Task
-from .._model.reading import Reader
+from .._model.predictor import Predictor
 from .._steps.block import Block
 from .._steps.chain import Chain
 from .._steps.subgroups import SubgroupEncoder
@@ -57,7 +57,7 @@ class Tracer(NamedTuple):
 
     def chain(self, chain: Chain) -> Callable[[], Block]:
         scores = {}
-        for receiver, transforms, _, score in chain.stops:
+        for receiver, transforms, _, score in chain.input_steps:
             if score is not None:
                 scores[score] = self._subgroups(receiver)
             elif transforms:
@@ -84,16 +84,18 @@ class Tracer(NamedTuple):
         raw = self._run(net, Network.evaluate_members)
         return lambda: raw().double()
 
-    def passes(self, reader: Reader, passes: Any, seed: int, n_passes: int) -> Lazy:
-        net, output = reader.description.final, str(reader.output)
-        if reader.method != "module":
-            _refuse(net, reader.method)
+    def passes(
+        self, predictor: Predictor, passes: Any, seed: int, n_passes: int
+    ) -> Lazy:
+        net, output = predictor.description.final, str(predictor.output)
+        if predictor.method != "module":
+            _refuse(net, predictor.method)
 
         def prepare(network: Network) -> Run:
             plan = passes.plan_for(self.feed.rows)
             return trace_passes(network, plan, Uniforms(seed, n_passes), output)
 
-        return self._run(net, prepare, output, reader.task)
+        return self._run(net, prepare, output, predictor.task)
 
     def _subgroups(self, encoder: SubgroupEncoder) -> Lazy:
         if callable(encoder.by):

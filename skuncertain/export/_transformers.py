@@ -33,7 +33,7 @@ from .._torch.tabular.encoder import CategoryEncoder
 from .._typing import Array, Data
 from ._categories import encode, impute
 from ._checked_transformer import CheckedTransformer, Converter
-from ._columns import Table, columns_of, join
+from ._columns import Columns, columns_of, join
 from ._graph import OPSETS, Graph
 from ._numbers import impute_by_neighbours, normalize, power, scale_to_range
 from ._tabular import encode_subgroups, encode_table
@@ -50,10 +50,10 @@ _CONVERTERS: dict[type, Converter] = {
     SimpleImputer: impute,
     TargetEncoder: encode,
 }
-Branch = tuple[str, Any, Table, Data]  # a name, a step, its columns and its rows
+Branch = tuple[str, Any, Columns, Data]  # a name, a step, its columns and its rows
 
 
-def transform(graph: Graph, step: Any, table: Table, X: Data) -> Table:
+def transform(graph: Graph, step: Any, table: Columns, X: Data) -> Columns:
     """Add a fitted step that receives `table`, of which X is an example."""
     kind = type(step)
     if step in (None, "passthrough") or (kind is FunctionTransformer and not step.func):
@@ -87,7 +87,7 @@ def transform(graph: Graph, step: Any, table: Table, X: Data) -> Table:
         raise refusal(f"Cannot export the step {kind.__name__}: {error}") from error
 
 
-def _side_by_side(graph: Graph, union: Any, branches: Iterable[Branch]) -> Table:
+def _side_by_side(graph: Graph, union: Any, branches: Iterable[Branch]) -> Columns:
     result: list[Any] = []
     for name, step, table, X in branches:
         if step == "drop" or not table:
@@ -100,7 +100,9 @@ def _side_by_side(graph: Graph, union: Any, branches: Iterable[Branch]) -> Table
     return result
 
 
-def _iter_branches(step: ColumnTransformer, table: Table, X: Data) -> Iterator[Branch]:
+def _iter_branches(
+    step: ColumnTransformer, table: Columns, X: Data
+) -> Iterator[Branch]:
     names = column_names(X)
     fitted = list(getattr(step, "feature_names_in_", ()))
     for name, part, key in step.transformers_:
@@ -126,13 +128,13 @@ def _positions(key: Any, names: list[str], width: int) -> list[int]:
     return np.arange(width)[keys].tolist()
 
 
-def _through_skl2onnx(graph: Graph, step: Any, table: Table, X: Data) -> Table:
+def _through_skl2onnx(graph: Graph, step: Any, table: Columns, X: Data) -> Columns:
     """Convert a step in float64 or, if its converter cannot do that, in float32."""
     skl2onnx = import_optional("skl2onnx", extra="onnx")
     join(Graph(), table)  # this refuses strings
     checked, width = CheckedTransformer(step, table, X), step.transform(X).shape[1]
 
-    def convert(dtype: type, graph: Graph, step: Any, table: Table) -> Table:
+    def convert(dtype: type, graph: Graph, step: Any, table: Columns) -> Columns:
         example: Array = np.zeros((1, len(table)), dtype)
         opsets = OPSETS | {"ai.onnx.ml": 3}
         model = skl2onnx.to_onnx(step, example, target_opset=opsets)

@@ -12,14 +12,15 @@ from sklearn.utils.validation import check_is_fitted
 from .._arrays.containers import is_missing
 from .._arrays.rows import check_rows
 from .._arrays.validation import check_fraction
+from .._saved import Saved
 from .._typing import Data, Estimator
 from ._alarms import Alarm, Finding, column_moved, rate_rose, share_moved
 from ._batch import Batch
-from ._histograms import Table
+from ._bins import ColumnBins
 from ._sequential import ChangeTest, RateTest
 
 
-class Monitor(BaseEstimator):
+class Monitor(Saved, BaseEstimator):
     """Watch a classifier in use, and raise alarms if its data or its errors change.
 
     Fit the monitor on ordinary reference rows, and pass each new batch to `update`. It
@@ -93,13 +94,13 @@ class Monitor(BaseEstimator):
         check_fraction(self.false_alarm_rate, "false_alarm_rate")
         check_fraction(self.tolerance, "tolerance")
         batch = Batch(self.model, X := check_rows(X), y)
-        self._table, self._limits = Table(X), batch.limits
+        self._columns, self._limits = ColumnBins(X), batch.limits
         self._outputs = batch.classes, [*batch.flags], [*batch.rates]
 
         # Of the false alarm rate, a fifth each goes to the tests of change, the bound
         # on the reference's error, and the test of the error. Promises get the rest.
         fifth, (n, wrong) = self.false_alarm_rate / 5, batch.rates["error"]
-        reference = self._table.reference + batch.histograms
+        reference = self._columns.reference + batch.histograms
         self._change = ChangeTest(reference, self.tolerance, fifth)
         bound = 1 if y is None or wrong == n else beta.isf(fifth, wrong + 1, n - wrong)
         risks = [2 * fifth / len(batch.limits) for _ in batch.limits]
@@ -138,7 +139,7 @@ class Monitor(BaseEstimator):
         if (batch.classes, [*batch.flags], [*batch.rates]) != self._outputs:
             raise ValueError("The model's classes or promises changed. Call fit again.")
         if period not in self._lines:
-            findings += self._add_rows(period, batch, self._table.count(X))
+            findings += self._add_rows(period, batch, self._columns.count(X))
         elif y is None or batch.n_rows > self._n_unlabelled(period):
             raise ValueError(
                 f"The period {period!r} already has its rows, of which "
@@ -162,7 +163,7 @@ class Monitor(BaseEstimator):
         for name, column in self.history_.items():
             column.append(line.get(name, np.nan))
         self._lines[period] = len(self._lines), [0] * len(batch.rates)
-        names, bins = self._table.names or self._table.positions, self._table.bins
+        names, bins = self._columns.names or self._columns.positions, self._columns.bins
         shares: list[tuple[Any, Any]] = [(flag, None) for flag in batch.flags]
         shares += [(None, label) for label in batch.classes]
         return [

@@ -62,11 +62,6 @@ class RiskCoverageDisplay:
     array([0. , 0.5])
     """
 
-    # For displays that were pickled without them.
-    operating_point: tuple[float, float] | None = None
-    max_error: float | None = None
-    miss_label: Any = None
-
     def __init__(
         self,
         *,

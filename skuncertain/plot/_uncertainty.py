@@ -67,8 +67,6 @@ class UncertaintyDisplay:
     array([ True, False,  True])
     """
 
-    threshold: float | Mapping[str, float] | None = None  # older pickles lack it
-
     def __init__(
         self,
         *,

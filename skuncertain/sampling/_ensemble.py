@@ -16,15 +16,15 @@ from .._arrays.labels import is_among, preview
 from .._arrays.rows import count_rows, iter_chunks, sample_rows
 from .._arrays.validation import check_patterns
 from .._base import NESTING_ORDER, BaseWrapper
+from .._fit.trainer import Fitted, Training, params_named
 from .._model.description import Description, describe
-from .._model.fitting import Fitted, Training, params_named
 from .._model.inspection import warn_if_batch_dependent
 from .._model.net_proxy import clone_deeply
-from .._model.reading import Reader
+from .._model.pickling import PicklableNets
+from .._model.predictor import Predictor
 from .._model.routing import check_weighted_fit, pass_on
-from .._model.transport import PicklableNets
 from .._seeding import draw_seed
-from .._steps.answers import thin
+from .._steps.answers import subsample_answers
 from .._steps.averaging import average_members
 from .._steps.block import BLOCK_VALUES, Block, collect, samples_by_row
 from .._steps.chain import Chain, Source
@@ -149,7 +149,7 @@ class DeepEnsembleClassifier(BaseWrapper):
                 f"be outside it. {NESTING_ORDER}"
             )
 
-    def _fit(self, training: Training, rng: np.random.RandomState) -> Reader:
+    def _fit(self, training: Training, rng: np.random.RandomState) -> Predictor:
         trainings = self._trainings(training) if self._is_list else [training]
         for net in (net for each in trainings for net in each.template.nets):
             from .._torch.training.reinitialisation import check_reset
@@ -160,23 +160,32 @@ class DeepEnsembleClassifier(BaseWrapper):
         self.estimators_ = [member.model for member in members]
 
         # Of several clones, only the first is inspected.
-        readers = list(map(Training.inspect, trainings, members))
-        for reader in readers:
-            warn_if_batch_dependent(reader, training.X)
-        classes = _all_classes(list(map(Training.classes, trainings, readers)), readers)
+        predictors = list(map(Training.inspect, trainings, members))
+        for predictor in predictors:
+            warn_if_batch_dependent(predictor, training.X)
+        classes = _all_classes(
+            list(map(Training.classes, trainings, predictors)), predictors
+        )
         training.check_labels(classes)
-        self._readings = [reader[1:] for reader in readers] if self._is_list else None
-        chains = [reader.chain(classes) for reader in self._member_readers(readers[0])]
-        few = sample_rows(training.X, 10 if readers[0].task else 100)
+        self._readings = (
+            [predictor[1:] for predictor in predictors] if self._is_list else None
+        )
+        chains = [
+            predictor.chain(classes)
+            for predictor in self._member_predictors(predictors[0])
+        ]
+        few = sample_rows(training.X, 10 if predictors[0].task else 100)
         samples = [
-            chain.collect(few, lambda block: thin(samples_by_row(block), 2))[
-                0
-            ].swapaxes(0, 1)
+            chain.collect(
+                few, lambda block: subsample_answers(samples_by_row(block), 2)
+            )[0].swapaxes(0, 1)
             for chain in chains
         ]
         _check_members_differ(samples, training.template)
         self.n_passes_ = sum(map(len, samples))
-        return readers[0]._replace(labels=classes) if self._is_list else readers[0]
+        return (
+            predictors[0]._replace(labels=classes) if self._is_list else predictors[0]
+        )
 
     def _trainings(self, training: Training) -> list[Training]:
         """Return a `Training` for each listed member, with any weights it accepts."""
@@ -232,17 +241,18 @@ class DeepEnsembleClassifier(BaseWrapper):
             state["estimator"], state["estimators_"] = state.pop("_parcel").value
         super().__setstate__(state)
 
-    def _member_readers(self, reader: Reader) -> list[Reader]:
-        """Return each member's reader. Clones of one estimator are all read alike."""
-        alike = [reader[1:]] * len(self.estimators_)
-        readings = getattr(self, "_readings", None) or alike
+    def _member_predictors(self, predictor: Predictor) -> list[Predictor]:
+        """Return each member's predictor. Clones of one estimator are read alike."""
+        alike = [predictor[1:]] * len(self.estimators_)
+        readings = self._readings or alike
         pairs = zip(self.estimators_, readings, strict=True)
-        return [Reader(describe(member), *reading) for member, reading in pairs]
+        return [Predictor(describe(member), *reading) for member, reading in pairs]
 
     def _extend(self, chain: Chain) -> Chain:
-        readers = self._member_readers(self._reader())
+        predictors = self._member_predictors(self._predictor())
         members = [
-            self._inner_chain(reader, self._answer_classes) for reader in readers
+            self._inner_chain(predictor, self._answer_classes)
+            for predictor in predictors
         ]
         return Chain(MemberSource(self, members))
 
@@ -284,9 +294,9 @@ def _nets(member: Estimator) -> list[Net]:
     return [leaf.final for leaf in describe(member).leaves if leaf.is_net]
 
 
-def _all_classes(each: list[Array], readers: list[Reader]) -> Array:
-    if any(reader.task for reader in readers):
-        kinds = [(r.task and r.task[1:3], r.labels) for r in readers]
+def _all_classes(each: list[Array], predictors: list[Predictor]) -> Array:
+    if any(predictor.task for predictor in predictors):
+        kinds = [(r.task and r.task[1:3], r.labels) for r in predictors]
         if len(set(map(repr, kinds))) > 1:
             raise ValueError(
                 "Members that give several answers a row (labels, tokens or pixels) "

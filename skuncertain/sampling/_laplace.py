@@ -12,11 +12,11 @@ from .._arrays.logits import two_columns
 from .._arrays.rows import count_rows, sample_rows
 from .._arrays.validation import check_weights, count_effective_rows
 from .._base import NESTING_ORDER, BaseWrapper
+from .._fit.trainer import Training
 from .._messages import warn
 from .._model.description import Description
-from .._model.fitting import Training
 from .._model.inspection import warn_if_batch_dependent
-from .._model.reading import Reader
+from .._model.predictor import Predictor
 from .._model.sources import NetSource
 from .._seeding import draw_seed, seeded
 from .._steps.averaging import average_passes
@@ -132,29 +132,29 @@ class LaplaceClassifier(BaseWrapper):
                 f"in one; got {type(template.final).__name__}. {NESTING_ORDER}"
             )
 
-    def _fit(self, training: Training, rng: np.random.RandomState) -> Reader:
+    def _fit(self, training: Training, rng: np.random.RandomState) -> Predictor:
         from .._torch.inference.features import find_feature_layer
         from .._torch.inference.last_layer import read_weights
 
         self.seed_, self.n_passes_ = draw_seed(rng), int(self.n_passes)
-        X, reader = training.X, self._fit_net(training, draw_seed(rng))
-        net = reader.description.final
-        few = reader.description.transform(sample_rows(X, 16))
+        X, predictor = training.X, self._fit_net(training, draw_seed(rng))
+        net = predictor.description.final
+        few = predictor.description.transform(sample_rows(X, 16))
         weights = check_weights(training.weights, count_rows(X))
         if training.weights is not None:
             weights = weights * (count_effective_rows(weights) / weights.sum())
         prior = None if self.prior_precision == "auto" else float(self.prior_precision)
         with seeded(0):  # a net may use random numbers even in evaluation mode
-            self._tap = find_feature_layer(net, few, self.layer)
-            mean, self._has_bias = read_weights(net, few, self._tap)
+            self._feature_layer = find_feature_layer(net, few, self.layer)
+            mean, self._has_bias = read_weights(net, few, self._feature_layer)
             # Try a few rows first: a wrong layer's Hessian might not fit in memory.
-            first = next(self._iter_linear(reader, sample_rows(X, 16), mean))
-            batches = self._iter_linear(reader, X, mean)
+            first = next(self._iter_linear(predictor, sample_rows(X, 16), mean))
+            batches = self._iter_linear(predictor, X, mean)
             self._posterior = Posterior.fit(mean, batches, weights, prior)
             self._check_width(*first)
-        self.layer_ = self._tap[0]
+        self.layer_ = self._feature_layer[0]
         self.prior_precision_ = self._posterior.prior_precision
-        return reader
+        return predictor
 
     def _check_width(self, features: Array, logits: Array) -> None:
         """Warn if the Gaussian is so wide that noise swamps the net's predictions."""
@@ -174,29 +174,33 @@ class LaplaceClassifier(BaseWrapper):
                 f"above {self._posterior.prior_precision:.3g}.",
             )
 
-    def _fit_net(self, training: Training, seed: int) -> Reader:
-        reader = training.inspect(training.fit_clone(seed))
-        if reader.method == "sample_proba":  # the passes replace the net's own samples
-            reader = reader._replace(method="module")
-        if reader.method != "module":
+    def _fit_net(self, training: Training, seed: int) -> Predictor:
+        predictor = training.inspect(training.fit_clone(seed))
+        if (
+            predictor.method == "sample_proba"
+        ):  # the passes replace the net's own samples
+            predictor = predictor._replace(method="module")
+        if predictor.method != "module":
             raise ValueError(
-                f"The net's own {reader.method} is not the softmax of its module's "
+                f"The net's own {predictor.method} is not the softmax of its module's "
                 "logits, which are what LaplaceClassifier samples. To read the module "
                 "instead, set `output` to what it returns."
             )
-        training.check_labels(training.classes(reader))
-        warn_if_batch_dependent(reader, training.X)
-        return reader
+        training.check_labels(training.classes(predictor))
+        warn_if_batch_dependent(predictor, training.X)
+        return predictor
 
     def _iter_linear(
-        self, reader: Reader, X: Data, mean: Array
+        self, predictor: Predictor, X: Data, mean: Array
     ) -> Iterator[tuple[Array, Array]]:
         """Yield each batch's features and logits, at the net's own weights."""
         from .._torch.inference.last_layer import iter_linear
 
-        net, output = reader.description.final, str(reader.output)
-        for rows, _ in reader.chain(None).iter_inputs(X):
-            yield from iter_linear(net, rows, output, self._tap, mean, self._has_bias)
+        net, output = predictor.description.final, str(predictor.output)
+        for rows, _ in predictor.chain(None).iter_inputs(X):
+            yield from iter_linear(
+                net, rows, output, self._feature_layer, mean, self._has_bias
+            )
 
     def _extend(self, chain: Chain) -> Chain:
         assert isinstance(chain.source, NetSource)
@@ -209,7 +213,7 @@ class LaplaceSource(Source):
     def __init__(self, fitted: LaplaceClassifier, net: NetSource) -> None:
         self.estimator, self._net = net.estimator, net
         self._posterior = fitted._posterior
-        self._layer, self._has_bias = fitted._tap, fitted._has_bias
+        self._layer, self._has_bias = fitted._feature_layer, fitted._has_bias
         self._normals = self._posterior.draw_normals(fitted.seed_, fitted.n_passes_)
 
     def blocks(self, X: Data) -> Iterator[Block]:

@@ -10,13 +10,13 @@ from sklearn.utils import check_scalar
 from .._arrays.rows import sample_rows
 from .._arrays.validation import check_option, check_patterns
 from .._base import NESTING_ORDER, BaseWrapper
+from .._fit.trainer import Training
 from .._messages import warn
 from .._model.description import Description
-from .._model.fitting import Training
 from .._model.inspection import is_batch_independent
-from .._model.reading import Reader
+from .._model.predictor import Predictor
 from .._seeding import draw_seed, seeded
-from .._steps.answers import thin
+from .._steps.answers import subsample_answers
 from .._steps.averaging import average_passes
 from .._steps.block import Block, samples_by_row
 from .._steps.chain import Chain, Source
@@ -104,7 +104,6 @@ class MCDropoutClassifier(BaseWrapper):
 
     _is_sampler = True
     _learns_from_rows = _needs_labels = False
-    _is_linear = False  # set by fit; this default serves models saved without it
 
     def __init__(
         self,
@@ -141,31 +140,35 @@ class MCDropoutClassifier(BaseWrapper):
         is_linear = self.method == "linear"
         return "MCDropoutClassifier(method='linear')" if is_linear else None
 
-    def _fit(self, training: Training, rng: np.random.RandomState) -> Reader:
+    def _fit(self, training: Training, rng: np.random.RandomState) -> Predictor:
         self.seed_, self.n_passes_ = draw_seed(rng), int(self.n_passes)
-        reader = training.inspect(training.fit_clone(draw_seed(rng)))
-        if reader.method == "sample_proba":  # the passes replace the net's own samples
-            reader = reader._replace(method="module")
-        training.check_labels(training.classes(reader))
+        predictor = training.inspect(training.fit_clone(draw_seed(rng)))
+        if (
+            predictor.method == "sample_proba"
+        ):  # the passes replace the net's own samples
+            predictor = predictor._replace(method="module")
+        training.check_labels(training.classes(predictor))
         with seeded(0):  # trying out training mode uses random numbers
             self._decisions: Decisions | None = None
             self._layers: tuple[str, ...] | None = None
             if self.layers is not None:
-                self._choose_layers(reader, training.X)
-            self._check_passes(reader, training.X)
+                self._choose_layers(predictor, training.X)
+            self._check_passes(predictor, training.X)
             self._is_linear = self.method == "linear"
             if self._is_linear:
-                rows = reader.description.transform(sample_rows(training.X, 12))
-                self._passes(reader, 24, True).check(self._passes(reader, 24), rows)
-        return reader
+                rows = predictor.description.transform(sample_rows(training.X, 12))
+                self._passes(predictor, 24, True).check(
+                    self._passes(predictor, 24), rows
+                )
+        return predictor
 
-    def _choose_layers(self, reader: Reader, X: Data) -> None:
+    def _choose_layers(self, predictor: Predictor, X: Data) -> None:
         """Refuse `layers` if it matches no dropout, or some that cannot run alone."""
         from .._torch.layer_names import matching
 
         patterns = check_patterns(self.layers, "layers")
-        row = reader.description.transform(sample_rows(X, 1))
-        draws = self._passes(reader, 2).locate_draws(row)
+        row = predictor.description.transform(sample_rows(X, 1))
+        draws = self._passes(predictor, 2).locate_draws(row)
         for pattern in patterns:
             if draws and not any(matching(around, pattern) for around in draws):
                 names = list(dict.fromkeys(around[-1] for around in draws))
@@ -175,28 +178,28 @@ class MCDropoutClassifier(BaseWrapper):
                 )
         self._layers = patterns
         chosen = [d for d in draws if any(matching(d, p) for p in patterns)]
-        if len(self._passes(reader, 2).locate_draws(row)) < len(chosen):
+        if len(self._passes(predictor, 2).locate_draws(row)) < len(chosen):
             raise ValueError(
                 f"Some dropout in layers={self.layers!r} runs only while the layer "
                 "around it is in training mode. Name that layer instead."
             )
 
-    def _check_passes(self, reader: Reader, X: Data) -> None:
+    def _check_passes(self, predictor: Predictor, X: Data) -> None:
         """Refuse identical passes, and warn of anything that makes them unreliable."""
-        passes, differ = self._passes(reader, min(self.n_passes_, 8)), False
+        passes, differ = self._passes(predictor, min(self.n_passes_, 8)), False
 
         def predict_proba(rows: Data) -> Array:
             nonlocal differ
-            ((inputs, _),) = reader.chain(None).iter_inputs(rows)
-            parts = passes.iter_logits(inputs, reader.task)
-            logits = np.hstack([thin(part.log_proba, 2) for part in parts])
+            ((inputs, _),) = predictor.chain(None).iter_inputs(rows)
+            parts = passes.iter_logits(inputs, predictor.task)
+            logits = np.hstack([subsample_answers(part.log_proba, 2) for part in parts])
             differ |= not np.allclose(logits, logits[0], rtol=1e-6, atol=1e-7)
             return samples_by_row(average_passes(logits))
 
         is_steady = is_batch_independent(predict_proba, X)
         caveats, self._decisions = sorted(passes.caveats), passes.decisions
         if not differ:  # with a very low dropout rate, only later passes may differ
-            passes = self._passes(reader, self.n_passes_)
+            passes = self._passes(predictor, self.n_passes_)
             predict_proba(sample_rows(X, 16))
         if not differ:
             raise ValueError(
@@ -216,37 +219,38 @@ class MCDropoutClassifier(BaseWrapper):
         for caveat in caveats:
             warn(NetWarning, caveat)
 
-    def _passes(self, reader: Reader, n_passes: int, is_linear: bool = False) -> Any:
+    def _passes(
+        self, predictor: Predictor, n_passes: int, is_linear: bool = False
+    ) -> Any:
         from .._torch.dropout.linear import LinearPasses
         from .._torch.dropout.passes import Passes
 
-        net, output = reader.description.final, str(reader.output)
-        # Models saved by version 0.1.0 have neither attribute.
-        choices = getattr(self, "_decisions", None), getattr(self, "_layers", None)
+        net, output = predictor.description.final, str(predictor.output)
+        choices = self._decisions, self._layers
         kind = LinearPasses if is_linear else Passes
-        return kind(net, output, reader.method, self.seed_, n_passes, *choices)
+        return kind(net, output, predictor.method, self.seed_, n_passes, *choices)
 
     def _extend(self, chain: Chain) -> Chain:
-        reader = self._reader()
-        passes = self._passes(reader, self.n_passes_, self._is_linear)
+        predictor = self._predictor()
+        passes = self._passes(predictor, self.n_passes_, self._is_linear)
         kind = LinearSource if self._is_linear else DropoutSource
-        source = kind(self, reader, passes)
+        source = kind(self, predictor, passes)
         return chain._replace(source=source, shows_progress=self.verbose > 0)
 
 
 class DropoutSource(Source):
     """The passes of a net with its dropout on."""
 
-    def __init__(self, fitted: Any, reader: Reader, passes: "Passes") -> None:
-        self.estimator, self._reader = reader.description.final, reader
+    def __init__(self, fitted: Any, predictor: Predictor, passes: "Passes") -> None:
+        self.estimator, self._predictor = predictor.description.final, predictor
         self._passes, self._draws = passes, (fitted.seed_, fitted.n_passes_)
-        self._arrange = Arrange(reader.labels, fitted._answer_classes)
+        self._arrange = Arrange(predictor.labels, fitted._answer_classes)
 
     def blocks(self, X: Data) -> Iterator[Block]:
-        return map(self._average, self._passes.iter_logits(X, self._reader.task))
+        return map(self._average, self._passes.iter_logits(X, self._predictor.task))
 
     def trace(self, tracer: Any) -> Callable[[], Block]:
-        passes = tracer.passes(self._reader, self._passes, *self._draws)
+        passes = tracer.passes(self._predictor, self._passes, *self._draws)
         return lambda: self._average(passes())
 
     def _average(self, passes: Block) -> Block:

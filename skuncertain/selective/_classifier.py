@@ -13,16 +13,16 @@ from .._arrays.rows import take_rows
 from .._arrays.splits import check_holdout, make_holdout
 from .._arrays.validation import check_fraction
 from .._base import BaseWrapper
+from .._fit.trainer import Training
 from .._messages import warn
 from .._model.description import Description
-from .._model.fitting import Training
-from .._model.reading import Reader
+from .._model.predictor import Predictor
 from .._seeding import draw_seed
 from .._steps.answers import reduce_answers, share_wrong
 from .._steps.block import Block, score_named
 from .._steps.chain import Chain
 from .._steps.decisions import Review
-from .._steps.subgroups import By, find_subgroups, subgroup_stop
+from .._steps.subgroups import By, find_subgroups, subgroup_input
 from .._typing import Array, Data, Estimator, Measure, RandomState
 from ..exceptions import AssumptionWarning, DataWarning, UnusedSettingWarning
 from ._costs import cost_matrix
@@ -143,7 +143,6 @@ class SelectiveClassifier(BaseWrapper):
 
     # With metadata routing on, request `groups` by default, as GroupKFold does.
     __metadata_request__fit: ClassVar = {"groups": True}
-    _reduce = "max"  # version 0.2.0 had only one answer a row
     _measures = ("review",)
     _columns: ClassVar = {"accepted": bool}
 
@@ -204,11 +203,6 @@ class SelectiveClassifier(BaseWrapper):
         """
         return self._check_and_fit(X, y, fit_params, groups)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "threshold_" in state:  # version 0.1.0 had no costs
-            state = {"costs_": None} | state
-        super().__setstate__(state)
-
     @property
     def _has_promise(self) -> bool:
         return self.max_error is not None or self.max_miss is not None
@@ -228,7 +222,7 @@ class SelectiveClassifier(BaseWrapper):
         template.resolve(self.measure)
         check_holdout(self.cv)
 
-    def _fit(self, training: Training, rng: np.random.RandomState) -> Reader:
+    def _fit(self, training: Training, rng: np.random.RandomState) -> Predictor:
         self._warn_of_limits(training)
         train, held, X = None, np.arange(len(training.y)), training.X
         subgroups, of_row = find_subgroups(self.by, X)
@@ -241,28 +235,28 @@ class SelectiveClassifier(BaseWrapper):
                 self.cv, training.y, training.groups, rng, stratify
             )
             X = take_rows(X, held)
-        reader = training.fit(draw_seed(rng), train)
+        predictor = training.fit(draw_seed(rng), train)
 
-        classes = training.classes(reader)
-        self.costs_, promises = self._read_terms(classes, reader.task)
+        classes = training.classes(predictor)
+        self.costs_, promises = self._read_terms(classes, predictor.task)
         self._reduce = "mean" if self.max_wrong_share else "max"
-        self.measure_ = reader.description.resolve(self.measure)
+        self.measure_ = predictor.description.resolve(self.measure)
         if self.costs is not None and self.measure in ("least_confidence", "auto"):
             self.measure_ = "review"
-        chain = reader.chain(classes).then(self._review(np.inf))
+        chain = predictor.chain(classes).then(self._review(np.inf))
         y = training.y if train is None else training.y[held]
-        if reader.task is None:
+        if predictor.task is None:
             found = chain.collect(
                 X, score_named("decision"), score_named("review"), _doubt
             )
             outcomes = Outcomes(_true_columns(y, classes), *found)
             predictions: Array = np.arange(len(classes))
         else:
-            outcomes, has_label = self._judge_rows(chain, X, y, reader.task)
+            outcomes, has_label = self._judge_rows(chain, X, y, predictor.task)
             outcomes, held = outcomes.take(has_label), held[has_label]
             # A prediction for each threshold: each label absent in turn, then none.
             predictions = 1 - np.eye(outcomes.true.shape[1] + 1)[:, :-1]
-        _warn_of_other_shares(reader.description, y)
+        _warn_of_other_shares(predictor.description, y)
         parts = {
             name: outcomes.take(of_row[held] == i) for i, name in enumerate(subgroups)
         }
@@ -270,13 +264,13 @@ class SelectiveClassifier(BaseWrapper):
         thresholds, self.evidence_ = fit_thresholds(
             promises, parts, predictions, self.confidence_level, rng, are_named
         )
-        if "familiar" in reader.description.columns:  # infinity is never accepted
+        if "familiar" in predictor.description.columns:  # infinity is never accepted
             thresholds = thresholds.clip(max=np.finfo(float).max)
         is_by_class = any(promise.label is not None for promise in promises)
         each = list(thresholds) if is_by_class else thresholds[:, 0].tolist()
         by_subgroup = dict(zip(subgroups, each, strict=True))
         self.threshold_: Any = each[0] if self.by is None else by_subgroup
-        return reader
+        return predictor
 
     def _judge_rows(
         self, chain: Chain, X: Data, y: Array, task: Task
@@ -360,7 +354,7 @@ class SelectiveClassifier(BaseWrapper):
             known = np.broadcast_to(known, (len(known), len(self.classes_)))
         table = np.vstack([known, np.full(known.shape[1], -np.inf)])  # unseen subgroups
         name = f"subgroup {id(self)}"
-        chain = chain.after(subgroup_stop(name, self.by, self.threshold_))
+        chain = chain.after(subgroup_input(name, self.by, self.threshold_))
         return chain.then(self._review(table, name))
 
 

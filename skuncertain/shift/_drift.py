@@ -7,12 +7,12 @@ import numpy as np
 from scipy.special import betaln
 from scipy.stats import binom, pearson3
 
+from .._arrays.copies import find_originals
 from .._arrays.rows import check_rows
 from .._arrays.validation import check_option
-from .._model.inspection import default_reader, describe_fitted
+from .._model.inspection import default_predictor, describe_fitted
 from .._steps.block import score_named
 from .._typing import Array, Data, Estimator
-from ._copies import find_originals
 from ._novelty import NoveltyAwareClassifier
 
 _DRAWS = 9999
@@ -92,7 +92,7 @@ def drift_test(
         )
     X = check_rows(X)
     reducers = score_named("novelty"), score_named("familiar")
-    novelty, familiar = default_reader(description, X).collect(X, None, *reducers)
+    novelty, familiar = default_predictor(description, X).collect(X, None, *reducers)
     held = screen.held_out_novelty_
     if len(np.unique(held)) == len(held):  # duplicates count once, unless fit had ties
         novelty = novelty[np.unique(find_originals(X))]

@@ -43,9 +43,6 @@ class FeatureMap:
 
     leaves: tuple[Any, ...]  # a net's feature layer, a table's encoder, or None
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        (vars(self)["leaves"],) = state.values()  # version 0.2.0 named it otherwise
-
     @classmethod
     def fit(cls, model: Description, X: Data, layer: str | None) -> "FeatureMap":
         leaves: list[Any] = []

@@ -5,21 +5,21 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from .._arrays.copies import find_originals
 from .._arrays.labels import distinct, encode
 from .._arrays.rows import count_rows, iter_chunks, take_rows
 from .._arrays.splits import check_holdout, make_holdout
 from .._arrays.validation import check_fraction
 from .._base import BaseWrapper
+from .._fit.trainer import Training
 from .._messages import warn
 from .._model.description import Description
-from .._model.fitting import Training
-from .._model.reading import Reader
+from .._model.predictor import Predictor
 from .._seeding import draw_seed
 from .._steps.chain import Chain
 from .._steps.decisions import Screen
 from .._typing import Array, Data, Estimator, RandomState
 from ..exceptions import SampleSizeWarning
-from ._copies import find_originals
 from ._features import CHUNK_ROWS, FeatureMap, FeatureSource
 from ._reference import MAX_ROWS, Reference
 
@@ -110,7 +110,7 @@ class NoveltyAwareClassifier(BaseWrapper):
     _columns: ClassVar = {"novelty": float, "familiar": bool}
     # For `drift_test`: the share of fit's rows that had a duplicate, and the highest
     # novelty that a duplicate of a stored row gets.
-    _copied = (0.0, 0.0)
+    _copied: tuple[float, float]
 
     def __init__(
         self,
@@ -170,7 +170,7 @@ class NoveltyAwareClassifier(BaseWrapper):
                 f"{type(end.final).__name__}, whose table is measured. Leave it None."
             )
 
-    def _fit(self, training: Training, rng: np.random.RandomState) -> Reader:
+    def _fit(self, training: Training, rng: np.random.RandomState) -> Predictor:
         X, y = training.X, training.y
         is_grouped = training.groups is not None
         originals = np.arange(count_rows(X)) if is_grouped else find_originals(X)
@@ -181,14 +181,16 @@ class NoveltyAwareClassifier(BaseWrapper):
         known, held = unique[split[0]], unique[split[1]]
         train = np.flatnonzero(np.isin(originals, known))
         is_trained = training.template.is_trained
-        reader = training.fit(draw_seed(rng), None if is_trained else train)
+        predictor = training.fit(draw_seed(rng), None if is_trained else train)
 
         known = np.sort(rng.permutation(known)[:MAX_ROWS])
-        model, rows = reader.description, take_rows(X, known)
-        if reader.task is not None:  # a row has no one class
+        model, rows = predictor.description, take_rows(X, known)
+        if predictor.task is not None:  # a row has no one class
             labels = np.zeros(len(known), int)
         elif y is None:
-            (labels,) = reader.collect(rows, None, lambda b: b.log_proba.argmax(axis=1))
+            (labels,) = predictor.collect(
+                rows, None, lambda b: b.log_proba.argmax(axis=1)
+            )
         else:
             labels = y[known]
         self._features = FeatureMap.fit(model, rows, self.layer)
@@ -210,7 +212,7 @@ class NoveltyAwareClassifier(BaseWrapper):
         unit = "groups" if is_grouped else "distinct rows" if has_copy.any() else "rows"
         self.threshold_ = self._conformal_threshold(novelty, unit)
         self.held_out_novelty_ = np.sort(rng.permutation(novelty)[:_MAX_KEPT_SCORES])
-        return reader
+        return predictor
 
     def _conformal_threshold(self, novelty: Array, unit: str) -> float:
         # A new row is equally likely to take any of the n + 1 ranks among these.

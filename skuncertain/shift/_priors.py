@@ -1,29 +1,29 @@
 """A classifier whose probabilities follow the classes' shares."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from numbers import Real
 from typing import Any, Self
 
 import numpy as np
 from sklearn.preprocessing import normalize
 
-from .._arrays.bias import describe_bias
 from .._arrays.labels import columns_named, distinct, encode, preview
-from .._arrays.mixture import Mixture
 from .._arrays.rows import check_rows, take_rows
 from .._arrays.splits import make_holdout
 from .._arrays.validation import check_weights
 from .._arrays.values import Vocabulary
 from .._base import BaseWrapper
+from .._fit.bias import describe_bias
+from .._fit.trainer import Training
 from .._messages import warn
 from .._model.description import Description
-from .._model.fitting import Training
-from .._model.reading import Reader
+from .._model.predictor import Predictor
 from .._seeding import draw_seed
 from .._steps.chain import Chain
 from .._steps.probabilities import Reweight
 from .._typing import Array, Data, Estimator, RandomState
 from ..exceptions import AssumptionWarning, ConvergenceWarning
+from ._mixture import Mixture
 
 _MAX_STEPS = 5000
 
@@ -95,7 +95,6 @@ class PriorShiftClassifier(BaseWrapper):
 
     _needs_labels = _takes_many_answers = False
     _shifts_priors = True
-    _mixtures: Sequence[Mixture] = ()
 
     def __init__(
         self,
@@ -125,12 +124,12 @@ class PriorShiftClassifier(BaseWrapper):
                 f"priors must be shares, at least 0 and with a sum of 1; got {shares}."
             )
 
-    def _fit(self, training: Training, rng: np.random.RandomState) -> Reader:
+    def _fit(self, training: Training, rng: np.random.RandomState) -> Predictor:
         X, y, weights = training.X, training.y, training.weights
         if not training.template.is_trained:
             self._given_shares(distinct(y))  # refuse a misspelt label before training
-        reader = training.fit(draw_seed(rng))
-        classes = training.classes(reader)
+        predictor = training.fit(draw_seed(rng))
+        classes = training.classes(predictor)
         shares = self._given_shares(classes)
         if self.priors is not None and len(classes) < len(self.priors):
             raise ValueError(
@@ -138,26 +137,26 @@ class PriorShiftClassifier(BaseWrapper):
                 f"{preview(classes)}."
             )
 
-        (proba,) = reader.collect(X, classes, lambda block: block.proba)
+        (proba,) = predictor.collect(X, classes, lambda block: block.proba)
         mean = np.average(proba, axis=0, weights=weights)
         true = None if y is None else encode(y, classes)
         if true is not None and describe_bias(proba, true, weights, classes):
             mean = _implied_shares(proba, true, check_weights(weights, len(true)))
         self.source_priors_ = np.maximum(mean, np.finfo(float).eps)
         self.priors_ = self.source_priors_.copy() if shares is None else shares
-        self._mixtures = self._fit_mixtures(training, reader, rng, proba, true)
-        return reader
+        self._mixtures = self._fit_mixtures(training, predictor, rng, proba, true)
+        return predictor
 
     def _fit_mixtures(
         self,
         training: Training,
-        reader: Reader,
+        predictor: Predictor,
         rng: np.random.RandomState,
         proba: Array,
         true: Array | None,
     ) -> list[Mixture]:
         """Summarise predictions on rows that were not memorised, for `adapt`."""
-        final, weights = reader.description.final, training.weights
+        final, weights = predictor.description.final, training.weights
         found = [final._mixture] if hasattr(final, "_mixture") else []  # a calibrator's
         if found and not training.template.is_trained:
             return found
@@ -171,7 +170,7 @@ class PriorShiftClassifier(BaseWrapper):
             return found
         train, held = make_holdout(0.25, true, training.groups, rng, at_least=0)
         second = training.fit_fold(draw_seed(rng), train)
-        rows, classes = take_rows(training.X, held), training.classes(reader)
+        rows, classes = take_rows(training.X, held), training.classes(predictor)
         (proba,) = second.collect(rows, classes, lambda block: block.proba)
         return [
             Mixture.fit(
@@ -213,7 +212,7 @@ class PriorShiftClassifier(BaseWrapper):
         self : object
         """
         self._check_fitted()
-        chain = self._inner_chain(self._reader(), self.classes_)
+        chain = self._inner_chain(self._predictor(), self.classes_)
         (proba,) = chain.collect(check_rows(X), lambda block: block.proba)
         source = self.source_priors_
         self.priors_ = shares = estimate_priors(proba, source)

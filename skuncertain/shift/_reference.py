@@ -26,7 +26,7 @@ _FAR = 1e12  # coordinates are clipped here, so that their squares fit in float3
 _TINY = 1e-30
 _SEARCH_ROWS = 128  # their products with the known rows fit in the cache
 
-Table = Any  # an array, or a CSR matrix
+Features = Any  # an array, or a CSR matrix
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +40,7 @@ class Reference:
     half_squares: Array  # half of each point's squared length
 
     @classmethod
-    def fit(cls, features: Table, classes: Array) -> Self:
+    def fit(cls, features: Features, classes: Array) -> Self:
         """Learn from at most `MAX_ROWS` rows, whose classes are numbered."""
         length = float(row_norms(features).mean())
         table = _beside_copy(features, length)
@@ -73,7 +73,7 @@ class Reference:
             half_squares=row_norms(points, squared=True) / 2,
         )
 
-    def distance(self, features: Table) -> Array:
+    def distance(self, features: Features) -> Array:
         """Return each row's distance, which no other row affects."""
         xp, table = namespace(features), _beside_copy(features, self.length)
         points = table @ xp.asarray(self.directions)
@@ -94,7 +94,7 @@ class Reference:
         return np.concatenate([np.subtract(p, halves, p).argmax(1) for p in products])
 
 
-def _beside_copy(features: Table, length: float) -> Table:
+def _beside_copy(features: Features, length: float) -> Features:
     if sparse.issparse(features):
         scales = sparse.diags(length / (row_norms(features) + _TINY))
         return sparse.hstack([features, scales @ features], format="csr")
@@ -104,7 +104,7 @@ def _beside_copy(features: Table, length: float) -> Table:
     return xp.concat([features, scales[:, None] * features], axis=1)
 
 
-def _squared_distances(table: Table, mean: Array) -> Array:
+def _squared_distances(table: Features, mean: Array) -> Array:
     if sparse.issparse(table):
         return row_norms(table, squared=True) - 2 * (table @ mean) + mean @ mean
     return _squares(table - mean)

@@ -1,8 +1,7 @@
 """Putting a table's columns on one scale, whatever they hold."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from itertools import repeat
-from types import MappingProxyType
 from typing import Any, Self
 
 import numpy as np
@@ -29,14 +28,6 @@ _FAR = 1e12
 
 class TableEncoder:
     """Standardises numbers, marks missing values, and one-hot encodes other columns."""
-
-    sentinels: Mapping[int, Array] = MappingProxyType({})  # by numeric column
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "encoder" in state and "vocabularies" not in state:  # version 0.2.0
-            columns = getattr(self.encoder, "categories_", [])
-            self.vocabularies = list(map(Vocabulary.exactly, columns))
 
     def fit(self, X: Any) -> Self:
         self.is_sparse = sparse.issparse(X)

@@ -30,7 +30,7 @@ from skuncertain import (
     TemperatureCalibratedClassifier,
     drift_test,
 )
-from skuncertain.shift._copies import find_originals
+from skuncertain._arrays.copies import find_originals
 from skuncertain.shift._drift import _savage_test
 from skuncertain.shift._tables import TableEncoder
 from tests import toys

@@ -17,8 +17,8 @@ from ..._arrays.rows import count_rows, iter_chunks, take_rows
 from ..._messages import logger
 from ..._steps.block import BLOCK_VALUES
 from ..._typing import Array, Data, Net
+from ..built_in_net import BuiltInNet
 from ..isolation.copies import ModuleCopy, cache_for, shallow_copy
-from ..table_net import TableNet
 from ..tensors import ARRAYS, Batch, agree, list_tensors, map_tensors, with_tensors
 from .inputs import (
     STRINGS_REMEDY,
@@ -136,7 +136,7 @@ def ordered_net(net: Net, size: int, X: Data) -> Net:
 
 def cast_for(net: Net, X: Data) -> Data:
     """Cast all of X to the dtypes that a trained net's own methods need."""
-    if isinstance(net, TableNet):
+    if isinstance(net, BuiltInNet):
         return X
     return cast_whole(net, X, lambda inputs: _try_batch(net, (inputs, None)))
 
@@ -159,9 +159,9 @@ class Batches:
 
     def __init__(self, net: Net, X: Data) -> None:
         self.net, self.cache, self.size = net, cache_for(net), batch_size_of(net)
-        if isinstance(net, TableNet) and not is_dataset(X):
+        if isinstance(net, BuiltInNet) and not is_dataset(X):
             is_stock = has_stock_collation(net) and not overrides(
-                net, "get_dataset", "get_iterator", base=TableNet
+                net, "get_dataset", "get_iterator", base=BuiltInNet
             )
             X = net._as_floats(X) if is_stock else X
         else:
@@ -247,7 +247,7 @@ class Batches:
         return run_groups(run, self.take, groups)
 
     def _cast(self, batch: Batch) -> Batch:
-        if isinstance(self.net, TableNet):  # its module casts
+        if isinstance(self.net, BuiltInNet):  # its module casts
             return batch
         inputs, *rest = batch
         names = tuple(inputs) if isinstance(inputs, Mapping) else ()

@@ -17,13 +17,13 @@ from ..._arrays.containers import to_host
 from ..._arrays.rows import count_rows, sample_rows, spread_rows, take_rows
 from ..._arrays.validation import first_line
 from ..._typing import Array, Data, Net
+from ..built_in_net import BuiltInNet
 from ..data.batches import Batches, as_answers
 from ..dropout.branches import control_branches, flags_of, pad_like_evaluation
 from ..dropout.plan import DropoutPlan
 from ..inference.features import FeatureLayer, read_features
 from ..isolation.copies import ModuleCopy, shallow_copy
 from ..isolation.snapshots import reachable
-from ..table_net import TableNet
 from ..tensors import Batch, as_tensor, list_tensors, map_tensors
 from .tracing import N_EXAMPLES, Function, export, trace, unlift
 
@@ -84,7 +84,7 @@ class Network:
         self.net, self.name = net, type(net.module_).__name__
         self._columns = list(getattr(X, "columns", ()))
         # Our own nets refuse infinity before their module runs, so probing misses it.
-        self._checks_table = isinstance(net, TableNet) and X is fed
+        self._checks_table = isinstance(net, BuiltInNet) and X is fed
         rows = take_examples(X)
         given = as_tensors(take_examples(fed))
         # Trace with float64: MLPNet would keep float32 rows, even if it needs more.

@@ -19,16 +19,16 @@ from ..._messages import warn
 from ..._typing import Array, Data, Net
 from ...exceptions import NetWarning, UnusedSettingWarning
 from ..adapters import TrainedNet
+from ..built_in_net import BuiltInNet
 from ..compat import has_cached_outputs, uncompiled
 from ..data.inputs import overrides
-from ..table_net import TableNet
 from .outputs import call_privately, iter_outputs, to_float64, to_logits
 from .tasks import SIGMOID_LOSSES, SOFTMAX_LOSSES, check_classifier, criterion_of
 
 
 def declared_labels(net: Net) -> Array | None:
     """Return the label of each output, if the net has been told them."""
-    if isinstance(net, TableNet):
+    if isinstance(net, BuiltInNet):
         return net.classes_
     classes = getattr(net, "classes", None)
     if classes is None or not len(classes) or has_cached_outputs(net):
@@ -84,7 +84,7 @@ def read_output(net: Net, output: str, X: Data, task: Task | None = None) -> str
 
 def predicts_its_own_way(net: Net, method: str) -> bool:
     """Tell whether code other than skorch's stands between module and prediction."""
-    stock = (NeuralNetClassifier, NeuralNetBinaryClassifier, TrainedNet, TableNet)
+    stock = (NeuralNetClassifier, NeuralNetBinaryClassifier, TrainedNet, BuiltInNet)
     return not has_cached_outputs(net) and (
         method != "predict_proba"
         or callable(net.predict_nonlinearity)

@@ -1,7 +1,6 @@
 """Encoding a table's numbers and categories as one array of floats."""
 
 from collections import Counter
-from typing import Any
 
 import numpy as np
 import torch
@@ -40,18 +39,6 @@ class CategoryEncoder:
         self.vocabularies: list[Vocabulary] = []
         self.rare_rates: list[float] = []
         self.shares: dict[int, Array] = {}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "ordinal" in state:
-            # A model saved by version 0.2.0 lacks its rare categories. Another spelling
-            # of a known category might be one of those, so match only exact spellings.
-            columns = getattr(vars(self).pop("ordinal"), "categories_", [])
-            self.vocabularies = list(map(Vocabulary.exactly, columns))
-            self.rare_rates = [1.0] * len(columns)
-            for kinds in self.schema.contents:  # that version named times by class
-                if kinds & {"Timestamp", "datetime", "date", "datetime64"}:
-                    kinds |= {"times", "times with a zone"}
 
     @property
     def is_identity(self) -> bool:

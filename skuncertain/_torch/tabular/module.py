@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._typing import Array
-from ..table_net import check_layers
+from ..built_in_net import check_layers
 from .cut_points import N_CUTS
 from .layout import FAR, MIN_BINS, Layout, slopes, squash
 

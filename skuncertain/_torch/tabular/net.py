@@ -22,7 +22,7 @@ from ..._arrays.rows import (
 )
 from ..._arrays.validation import check_weights
 from ..._typing import Array, Data, RandomState
-from ..table_net import TableNet, flush_gradient
+from ..built_in_net import BuiltInNet, flush_gradient
 from .cut_points import find_cut_points
 from .encoder import CategoryEncoder
 from .folds import OutOfFold, deal_folds
@@ -37,7 +37,7 @@ _GATE_PENALTY = 2e-3
 _GATE_ROWS = 5000  # beyond this many rows, the penalty weakens, as a prior would
 
 
-class TabularNet(TableNet):
+class TabularNet(BuiltInNet):
     """A calibrated ensemble of small nets, for tables that are not preprocessed.
 
     It takes numbers, strings, categories, booleans, dates and missing values, and needs

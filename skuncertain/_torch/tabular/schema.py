@@ -67,7 +67,7 @@ class Schema:
     names: list[object]
     contents: list[set[str]]  # kinds of values; empty if all were missing
     is_categorical: Array
-    cycles: tuple[tuple[int, int], ...] = ()  # pairs of (column, position in `CYCLES`)
+    cycles: tuple[tuple[int, int], ...]  # pairs of (column, position in `CYCLES`)
 
     @classmethod
     def of(cls, X: Any) -> Self:

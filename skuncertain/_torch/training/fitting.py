@@ -17,12 +17,12 @@ from ..._arrays.labels import NO_LABEL, encode
 from ..._arrays.rows import sample_rows
 from ..._seeding import seeded
 from ..._typing import Array, Data, Net
+from ..built_in_net import BuiltInNet
 from ..data.inputs import cast_whole, find_dtypes, float_dtype, warn_if_rounded_away
 from ..inference.inspection import declared_labels
 from ..inference.outputs import iter_outputs, output_shape
 from ..inference.tasks import criterion_of, find_task, has_sigmoids
 from ..isolation.closures import rebind_clone
-from ..table_net import TableNet
 from ..tensors import Batch, map_tensors
 from .checkpoints import prepare_loading
 from .datasets import LabelledDataset, collate_changes
@@ -32,7 +32,7 @@ from .label_encoding import changed, label_changes
 def train(net: Net, X: Data, y: Array, classes: Array, **params: Any) -> Array:
     """Fit a net in place, and return the label of each of its outputs."""
     prepare_loading(net)
-    if isinstance(net, TableNet):
+    if isinstance(net, BuiltInNet):
         return net.fit(X, y, **params).classes_
     is_binary = isinstance(net, NeuralNetBinaryClassifier)
     if is_binary and len(classes) > 2:

@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader, Subset
 from .._arrays.containers import is_dataset
 from .._arrays.labels import as_labels, check_label_list, check_two_classes
 from .._arrays.rows import count_rows, take_rows
+from .._saved import Saved
 from .._seeding import draw_seed, seeded
 from .._typing import Array, Data, RandomState
 from .tensors import Batch, as_tensor, with_tensors
@@ -61,7 +62,7 @@ class TableLoader:
             yield with_tensors(take_rows(self.X, rows)), y
 
 
-class TableNet(NeuralNetClassifier):
+class BuiltInNet(Saved, NeuralNetClassifier):
     """A subclass must define `fit`, `initialize_module` and `_check_table`."""
 
     _prepares_data = True  # tells wrappers to pass X and y on unchanged

@@ -118,7 +118,7 @@ def _width(X: Data) -> int:
     return shape[1] if len(shape) == 2 else 0
 
 
-class Table:
+class ColumnBins:
     """Counts the rows of a table in the bins of each column."""
 
     def __init__(self, X: Any) -> None:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from .._arrays.validation import check_weights, count_effective_rows
 from .._typing import Array
-from .validation import check_weights, count_effective_rows
 
 
 def describe_bias(

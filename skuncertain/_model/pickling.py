@@ -1,4 +1,4 @@
-"""Pickling trained nets with cloudpickle. Saved ensembles refer to these names."""
+"""Pickling trained nets with cloudpickle."""
 
 import io
 import pickle
@@ -6,6 +6,7 @@ from typing import Any
 
 import cloudpickle
 
+from .._saved import Saved, stamped, upgrade
 from .description import is_net
 
 
@@ -39,16 +40,15 @@ class _NetPickler(cloudpickle.Pickler):
         if self.same.get(id(obj), obj) is not obj:
             return _alias, (self.same[id(obj)], obj.requires_grad)
         if is_net(obj):
-            return object.__new__, (type(obj),), vars(obj), None, None, _fill
+            state = stamped(vars(obj)) if isinstance(obj, Saved) else vars(obj)
+            return object.__new__, (type(obj),), state, None, None, _fill
         return super().reducer_override(obj)
 
 
 def _fill(net: Any, state: dict[str, Any]) -> None:
     vars(net).update(state)
+    upgrade(net)
 
 
 def _alias(weight: Any, requires_grad: bool) -> Any:
     return type(weight)(weight.data, requires_grad)
-
-
-Parcel = PicklableNets  # the name in pickles from version 0.2.0

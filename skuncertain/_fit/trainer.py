@@ -12,12 +12,12 @@ from .._arrays.answers import YES_OR_NO, refuse_many
 from .._arrays.labels import distinct, encode, is_among
 from .._arrays.rows import count_rows, take_rows
 from .._arrays.splits import restrict_splits
+from .._model.description import Description, describe
+from .._model.inspection import inspect, warn_if_batch_dependent
+from .._model.net_proxy import clone_deeply, proxied_nets, temporary_checkpoints
+from .._model.predictor import Predictor
 from .._seeding import draw_seed, seeded, seeded_in_parallel
 from .._typing import Array, Data, Estimator
-from .description import Description, describe
-from .inspection import inspect, warn_if_batch_dependent
-from .net_proxy import clone_deeply, proxied_nets, temporary_checkpoints
-from .reading import Reader
 
 
 class Fitted(NamedTuple):
@@ -39,22 +39,22 @@ class Training:
     names: Array | None = None  # label or class names, from a y with many answers
     refuses_many: str | None = None  # the wrapper's name, if it needs one answer a row
 
-    def fit(self, seed: int, rows: Array | None = None) -> Reader:
-        """Fit a clone on some rows, or on all, check it, and return its reader."""
-        reader = self.inspect(self.fit_clone(seed, rows))
-        warn_if_batch_dependent(reader, self.X)
-        return reader
+    def fit(self, seed: int, rows: Array | None = None) -> Predictor:
+        """Fit a clone on some rows, or on all, check it, and return its predictor."""
+        predictor = self.inspect(self.fit_clone(seed, rows))
+        warn_if_batch_dependent(predictor, self.X)
+        return predictor
 
-    def fit_fold(self, seed: int, rows: Array) -> Reader:
+    def fit_fold(self, seed: int, rows: Array) -> Predictor:
         """Fit a clone that will be thrown away, and so must leave no files."""
         return self.inspect(self.fit_clone(seed, rows, is_scratch=True))
 
-    def inspect(self, fitted: Fitted) -> Reader:
+    def inspect(self, fitted: Fitted) -> Predictor:
         model = describe(fitted.model)
-        reader = inspect(model, self.X, self.y, self.output, fitted.trained_on)
+        predictor = inspect(model, self.X, self.y, self.output, fitted.trained_on)
         if self.refuses_many:
-            refuse_many(reader.task, self.refuses_many)
-        return reader.with_labels(self.names).with_names(self.X)
+            refuse_many(predictor.task, self.refuses_many)
+        return predictor.with_labels(self.names).with_names(self.X)
 
     def fit_clone(
         self, seed: int, rows: Array | None = None, *, is_scratch: bool = False
@@ -87,12 +87,12 @@ class Training:
         if self.y is not None and self.y.ndim == 1:
             encode(self.y, classes)
 
-    def classes(self, reader: Reader) -> Array:
+    def classes(self, predictor: Predictor) -> Array:
         """Return the model's classes, and any in y that its training rows lacked."""
-        assert reader.labels is not None
-        if reader.task is not None:  # y numbers them in the net's order
-            return reader.labels
-        classes = np.unique(reader.labels)
+        assert predictor.labels is not None
+        if predictor.task is not None:  # y numbers them in the net's order
+            return predictor.labels
+        classes = np.unique(predictor.labels)
         if self.template.is_trained or is_among(self.y, classes).all():
             return classes
         return np.union1d(classes, distinct(self.y))

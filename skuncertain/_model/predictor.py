@@ -8,7 +8,7 @@ from .._arrays.containers import column_names
 from .._arrays.labels import preview
 from .._arrays.rows import frames_in, sample_rows
 from .._steps.block import Reducer
-from .._steps.chain import Chain, Source, Stop
+from .._steps.chain import Chain, InputStep, Source
 from .._steps.column_names import Names
 from .._steps.probabilities import Arrange
 from .._typing import Array, Data
@@ -16,7 +16,7 @@ from .description import Description
 from .sources import MethodSource, NetSource
 
 
-class Reader(NamedTuple):
+class Predictor(NamedTuple):
     """A fitted model, and how to interpret what it returns.
 
     A saved ensemble holds the fields after the first by position, so keep their order.
@@ -51,12 +51,13 @@ class Reader(NamedTuple):
             )
             chain = Chain(source)
         names = self.names or ({},) * (len(model.transformers) + 1)
-        stops = [
-            Stop(t, True, n) for t, n in zip(model.transformers, names, strict=False)
+        input_steps = [
+            InputStep(t, True, n)
+            for t, n in zip(model.transformers, names, strict=False)
         ]
-        return chain.after(*stops, Stop(None, names=names[-1]))
+        return chain.after(*input_steps, InputStep(None, names=names[-1]))
 
-    def with_labels(self, names: Array | None) -> "Reader":
+    def with_labels(self, names: Array | None) -> "Predictor":
         """Name many answers' labels or classes as y does, unless the net names them."""
         if names is None or self.task is None:
             return self
@@ -73,7 +74,7 @@ class Reader(NamedTuple):
             return self._replace(labels=names)
         return self._replace(task=self.task._replace(labels=names))
 
-    def with_names(self, X: Data) -> "Reader":
+    def with_names(self, X: Data) -> "Predictor":
         """Record the column names of X, and of each transformer's output."""
         transformers = self.description.transformers
         stages: list[Any] = [sample_rows(X, 16)] + [None] * len(transformers)

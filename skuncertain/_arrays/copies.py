@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from .._arrays.columns import split_columns
-from .._arrays.containers import is_dataset, to_host
-from .._arrays.datasets import as_pair
 from .._typing import Array, Data
+from .columns import split_columns
+from .containers import is_dataset, to_host
+from .datasets import as_pair
 
 
 def find_originals(X: Data) -> Array:
