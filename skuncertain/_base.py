@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin
-from sklearn.utils import Tags, check_random_state, get_tags
+from sklearn.utils import Tags, get_tags
 from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
@@ -24,19 +24,28 @@ from ._arrays.rows import (
     is_table,
     warn_of_unread_names,
 )
-from ._arrays.validation import THRESHOLD_ADVICE, check_option, check_weights
-from ._fit.trainer import Training
+from ._arrays.validation import (
+    THRESHOLD_ADVICE,
+    check_groups,
+    check_option,
+    check_weights,
+)
+from ._fit.data import FitData
+from ._fit.memory import as_memory
+from ._fit.stack import restored_on_failure
+from ._fit.trainer import Trainer
 from ._messages import warn
 from ._model.description import Description, Wrapper, describe, is_search
 from ._model.inspection import refuse_module
 from ._model.predictor import Predictor
 from ._model.routing import check_weighted_fit, route
 from ._saved import Saved
+from ._seeding import as_seed
 from ._steps.answers import share_wrong
 from ._steps.block import Reducer, samples_by_row, score_named
 from ._steps.chain import Chain, InputStep
 from ._steps.measures import reducer_of
-from ._typing import Array, Data, Estimator, Measure, RandomState
+from ._typing import Array, Data, Estimator, Measure, MemoryLike, RandomState
 from .exceptions import NetWarning, UnusedSettingWarning
 
 NESTING_ORDER = (
@@ -55,15 +64,19 @@ class BaseWrapper(Wrapper, Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
 
     estimator: Any  # an estimator or None, or an ensemble's list
     output: str
+    memory: MemoryLike
     random_state: RandomState
 
     # Whether `fit` needs y even around a frozen estimator.
     _needs_labels: ClassVar[bool] = True
     _takes_many_answers: ClassVar[bool] = True
 
+    # With metadata routing on, request these by default, as GroupKFold does `groups`.
+    __metadata_request__fit: ClassVar = {"groups": True, "sample_weight": True}
+
     @abstractmethod
-    def _fit(self, training: Training, rng: np.random.RandomState) -> Predictor:
-        """Learn from checked data, and return the predictor of the fitted estimator."""
+    def _fit(self, trainer: Trainer) -> None:
+        """Train the estimator, learn from it, and pass its predictor to `_adopt`."""
 
     @abstractmethod
     def _extend(self, chain: Chain) -> Chain:
@@ -76,16 +89,34 @@ class BaseWrapper(Wrapper, Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
         """Return the name to give in the error, if a row may have only one answer."""
         return None if self._takes_many_answers else type(self).__name__
 
-    def fit(self, X: Data, y: Data | None = None, **fit_params: Any) -> Self:
-        """Train a clone of the estimator, unless it is frozen, and check the result.
+    def fit(
+        self,
+        X: Data,
+        y: Data | None = None,
+        sample_weight: Data | None = None,
+        *,
+        groups: Data | None = None,
+        **fit_params: Any,
+    ) -> Self:
+        """Train a clone of the estimator, unless it is frozen, and fit the wrapper.
+
+        Nested wrappers share one split of the rows, and train the estimator once. If
+        the call fails or is interrupted, an earlier fit stays as it was.
 
         Parameters
         ----------
         X : array-like, sparse matrix, frame, dict, Dataset or DataLoader
             Rows in any form that the estimator takes.
         y : array-like of shape (n_samples,), default=None
-            Labels. Optional if X is a Dataset that holds them, or if the estimator is
-            frozen.
+            Labels. Optional if X is a Dataset that holds them. Around a frozen
+            estimator, only a calibrator and a `SelectiveClassifier` need them.
+        sample_weight : array-like of shape (n_samples,), default=None
+            Weights for the calibration, and for the estimator if it takes them, as
+            `TabularNet` does. A plain skorch net does not, which gives a warning.
+            Thresholds count every row once.
+        groups : array-like of shape (n_samples,), default=None
+            The rows of a group stay on one side of every split, the net's own included.
+            Without groups, so do exact copies of a row. A splitter receives them.
         **fit_params : dict
             Passed to the estimator's `fit`.
 
@@ -93,15 +124,13 @@ class BaseWrapper(Wrapper, Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
         -------
         self : object
         """
-        return self._check_and_fit(X, y, fit_params)
+        params = fit_params | {"sample_weight": sample_weight, "groups": groups}
+        with restored_on_failure([self]):
+            self._fit(self._prepare(X, y, params))
+        return self
 
-    def _check_and_fit(
-        self,
-        X: Data,
-        y: Data | None,
-        params: dict[str, Any],
-        groups: Data | None = None,
-    ) -> Self:
+    def _prepare(self, X: Data, y: Data | None, params: dict[str, Any]) -> Trainer:
+        """Check the parameters and the data, and return the estimator's trainer."""
         templates = list(map(describe, self._templates()))
         for template in templates:
             refuse_module(template.final)
@@ -109,28 +138,38 @@ class BaseWrapper(Wrapper, Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
             self._check_estimator(template)
         # Check the data against an estimator that will be trained, if there is one.
         template = min(templates, key=lambda template: template.is_trained)
-        X, y, names = self._check_data(template, X, y)
-        weights = params.pop("sample_weight", None)
-        if weights is not None:
-            weights = check_weights(weights, count_rows(X))
+        X = check_rows(X)
+        for name in ("n_features_in_", "feature_names_in_", "classes_"):
+            self.__dict__.pop(name, None)
+        if is_table(X):
+            validate_data(self, X, skip_check_array=True)
+            warn_of_unread_names(X, self)
+        weights, groups = params.pop("sample_weight", None), params.pop("groups", None)
+        is_optional = template.is_trained and not self._needs_labels
+        data = self._check_data(template, X, y, weights, groups, is_optional)
         if len(templates) == 1:  # an ensemble of a list routes to each member itself
+            weights = data.weights
             params = route(self, template, params, sample_weight=weights, groups=groups)
-            check_weighted_fit(template, y, weights, params)
-
-        refusing = self._refuses_many()
-        training = Training(
-            template, X, y, params, self.output, weights, groups, names, refusing
+            check_weighted_fit(template, data.y, weights, params)
+        seed, memory = as_seed(self.random_state), as_memory(self.memory)
+        trainer = Trainer(
+            template, data, params, seed, self.output, self._refuses_many(), memory
         )
-        predictor = self._fit(training, check_random_state(self.random_state))
-        if not hasattr(self, "estimators_"):
+        self._check_rows(trainer)
+        return trainer
+
+    def _check_rows(self, trainer: Trainer) -> None:
+        """Refuse parameters that do not suit the data, before any training."""
+
+    def _adopt(self, predictor: Predictor, classes: Array) -> None:
+        """Keep the trained estimator, and how to read it."""
+        if not self._has_members:
             self.estimator_ = predictor.description.model
         _, self._column_labels, self.output_, self._source, self._names, self._task = (
             predictor
         )
         labels = predictor.task and predictor.task.labels
-        # Set last, because a wrapper with `classes_` counts as fitted.
-        self.classes_ = training.classes(predictor) if labels is None else labels
-        return self
+        self.classes_ = classes if labels is None else labels
 
     def _check_estimator(self, template: Description) -> None:
         check_option(self.output, "output", ["auto", *OUTPUTS])
@@ -169,25 +208,27 @@ class BaseWrapper(Wrapper, Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
             )
 
     def _check_data(
-        self, template: Description, X: Data, y: Any
-    ) -> tuple[Data, Any, Any]:
-        """Check the training data, and record the columns of a table."""
-        X = check_rows(X)
-        for name in ("n_features_in_", "feature_names_in_", "classes_"):
-            self.__dict__.pop(name, None)
-        if is_table(X):
-            validate_data(self, X, skip_check_array=True)
-            warn_of_unread_names(X, self)
-        if y is None and template.is_trained and not self._needs_labels:
-            return X, None, None
-        y = dataset_targets(X) if y is None and is_dataset(X) else y
-        y, names = as_target(y, template.known_labels)
-        check_label_count(y, count_rows(X))
-        if y.ndim > 1:
-            self._check_many_answers(template, y)
-        elif not template.is_trained:
-            check_two_classes(y)
-        return X, y, names
+        self,
+        template: Description,
+        X: Data,
+        y: Any,
+        weights: Any,
+        groups: Any,
+        may_lack_y: bool = False,
+    ) -> FitData:
+        """Check the labels, weights and groups of the rows."""
+        n_rows, names = count_rows(X), None
+        weights = None if weights is None else check_weights(weights, n_rows)
+        groups = None if groups is None else check_groups(groups, n_rows)
+        if y is not None or not may_lack_y:
+            y = dataset_targets(X) if y is None and is_dataset(X) else y
+            y, names = as_target(y, template.known_labels)
+            check_label_count(y, n_rows)
+            if y.ndim > 1:
+                self._check_many_answers(template, y)
+            elif not template.is_trained:
+                check_two_classes(y)
+        return FitData(X, y, weights, groups, names)
 
     def _check_many_answers(self, template: Description, y: Array) -> None:
         others = [m.final for m in template.leaves if m.has_samples or not m.is_net]
@@ -357,7 +398,7 @@ class BaseWrapper(Wrapper, Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
     def _members(self) -> list[Estimator]:
         if not self.__sklearn_is_fitted__():
             return self._templates()
-        return self.estimators_ if hasattr(self, "estimators_") else [self.estimator_]
+        return self.estimators_ if self._has_members else [self.estimator_]
 
     def _templates(self) -> list[Estimator]:
         """Return the estimators that `fit` clones. Only an ensemble has several."""

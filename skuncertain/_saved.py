@@ -201,6 +201,7 @@ _MOVED = {
     "_torch.numbering": "._torch.training.label_encoding",
     "_torch.streaming": "._torch.training.datasets",
     # These held a callback that only watched, and that checkpoints name.
+    "_torch.training.validation_rows": "skorch.callbacks",
     "_torch.validation_rows": "skorch.callbacks",
     "monitoring._histograms": ".monitoring._bins",
 }

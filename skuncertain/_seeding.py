@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
+from numbers import Integral
 
 import joblib
 import numpy as np
@@ -34,11 +35,20 @@ def draw_seed(random_state: RandomState) -> int:
     return int(check_random_state(random_state).randint(np.iinfo(np.int32).max))
 
 
+def as_seed(random_state: RandomState) -> int | None:
+    """Return an int as it is, so that it trains the net that it would train alone."""
+    check_random_state(random_state)
+    if isinstance(random_state, np.random.RandomState):
+        return draw_seed(random_state)
+    return int(random_state) if isinstance(random_state, Integral) else None
+
+
 @contextmanager
-def seeded(seed: int, devices: Collection[object] = ()) -> Iterator[None]:
+def seeded(seed: int | None, devices: Collection[object] = ()) -> Iterator[None]:
     """Seed the global generators, lock other fits out, and restore them on exit.
 
-    `devices` names the accelerators whose generators are in use too.
+    `devices` names the accelerators whose generators are in use too. Without a seed,
+    the generators run on from where they are.
     """
     with _LOCK, joblib.parallel_config(backend="sequential"), ExitStack() as undo:
         _seed(seed, devices, undo)
@@ -46,7 +56,9 @@ def seeded(seed: int, devices: Collection[object] = ()) -> Iterator[None]:
 
 
 @contextmanager
-def seeded_in_parallel(seed: int, devices: Collection[object] = ()) -> Iterator[None]:
+def seeded_in_parallel(
+    seed: int | None, devices: Collection[object] = ()
+) -> Iterator[None]:
     """Like `seeded`, but release the lock, since parallel jobs inside may need it."""
     undo = ExitStack()
     with _LOCK:
@@ -60,7 +72,9 @@ def seeded_in_parallel(seed: int, devices: Collection[object] = ()) -> Iterator[
             _waiting_fits.pop()()
 
 
-def _seed(seed: int, devices: Collection[object], undo: ExitStack) -> None:
+def _seed(seed: int | None, devices: Collection[object], undo: ExitStack) -> None:
+    if seed is None:
+        return
     undo.callback(random.setstate, random.getstate())
     undo.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
     random.seed(seed)

@@ -1,13 +1,16 @@
 """The types that recur in signatures. scikit-learn and skorch publish none."""
 
 from collections.abc import Callable, Iterable
+from os import PathLike
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
+from joblib import Memory
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
 RandomState: TypeAlias = int | np.random.RandomState | None
+MemoryLike: TypeAlias = str | PathLike | Memory | None
 # A name, or a function of the probabilities and the samples.
 Measure: TypeAlias = str | Callable[[Array, Array | None], Any]
 
@@ -62,6 +65,7 @@ class Net(Classifier, Protocol):
     batch_size: int
 
     def initialize(self) -> Any: ...
+    def fit_loop(self, *args: Any, **params: Any) -> Any: ...
     def initialize_callbacks(self) -> Any: ...
     def check_is_fitted(self) -> None: ...
     def get_params_for(self, prefix: str) -> dict[str, Any]: ...

@@ -12,7 +12,9 @@ from ._arrays.answers import as_target
 from ._arrays.labels import check_label_count
 from ._arrays.rows import check_rows, count_rows, take_rows
 from ._arrays.splits import Split, make_folds
-from ._fit.trainer import Training
+from ._arrays.validation import check_groups
+from ._fit.data import FitData
+from ._fit.trainer import Trainer
 from ._model.description import describe
 from ._model.routing import pass_on
 from ._seeding import draw_seed
@@ -84,21 +86,22 @@ def cross_val_uncertainty(
     seed = draw_seed(getattr(template.final, "random_state", None))
     params = dict(params or {})
     if groups is not None:
+        groups = check_groups(groups, len(y))
         params |= pass_on(template, groups=groups)
-    training = Training(template, X, y, params)
+    trainer = Trainer(template, FitData(X, y, groups=groups), params, seed)
     parts = Parallel(n_jobs=n_jobs)(
-        delayed(_fold_uncertainty)(training, fold, measure, seed) for fold in folds
+        delayed(_fold_uncertainty)(trainer, fold, measure) for fold in folds
     )
     return np.concatenate(parts)[np.argsort(tested)]
 
 
-def _fold_uncertainty(
-    training: Training, fold: Split, measure: Measure, seed: int
-) -> Array:
+def _fold_uncertainty(trainer: Trainer, fold: Split, measure: Measure) -> Array:
     train, test = fold
-    predictor = training.fit_fold(seed, train)
+    predictor = trainer.inspect(trainer.fit_clone(train, is_scratch=True))
     reducer = reducer_of(predictor.description.resolve(measure))
-    return predictor.collect(take_rows(training.X, test), predictor.labels, reducer)[0]
+    return predictor.collect(
+        take_rows(trainer.data.X, test), predictor.labels, reducer
+    )[0]
 
 
 @dataclass(eq=False)

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from sklearn.model_selection import (
     GroupKFold,
-    GroupShuffleSplit,
     PredefinedSplit,
     StratifiedGroupKFold,
     check_cv,
@@ -27,17 +26,6 @@ def is_holdout(cv: Any) -> bool:
     return True
 
 
-def check_holdout(cv: Any) -> None:
-    """Require a single holdout, as the wrappers that set a threshold do."""
-    if not is_holdout(cv):
-        raise ValueError(
-            f"cv must be a float, the share of rows to hold out; got {cv!r}. Folds "
-            "would need a refit on all rows, and the threshold would not hold for the "
-            "refitted model. To choose the split yourself, train the model first and "
-            "wrap it in FrozenEstimator."
-        )
-
-
 def stratified_holdout(y: Array, fraction: float, rng: np.random.RandomState) -> Split:
     """Hold out a share of each class, leaving it at least one row to train on.
 
@@ -56,37 +44,50 @@ def stratified_holdout(y: Array, fraction: float, rng: np.random.RandomState) ->
 
 def make_holdout(
     fraction: float,
-    y: Array,
-    groups: Data | None,
-    rng: np.random.RandomState,
-    stratify: bool = True,
-    at_least: int = 2,
+    y: Array | None,
+    units: Array,
+    rng: np.random.RandomState | None,
 ) -> Split:
-    """Split the rows once: by group if there are groups, else by class or at random."""
-    if groups is None and stratify:
-        train, held = stratified_holdout(y, fraction, rng)
-    elif groups is None:
-        held, train = map(
-            np.sort, np.split(rng.permutation(len(y)), [int(fraction * len(y) + 1e-9)])
-        )
+    """Hold out a share of the units, which are sets of rows that must stay together.
+
+    The split is stratified if there is a y. Without `rng`, the last units are held out.
+    """
+    first, of_row = np.unique(units, return_index=True, return_inverse=True)[1:]
+    n_held = max(int(fraction * len(first) + 1e-9), 1 < len(first) < len(units))
+    if rng is None:
+        held = np.argsort(first)[len(first) - n_held :]
+    elif y is not None and np.array_equal(y[first][of_row], y):
+        held = stratified_holdout(y[first], fraction, rng)[1]
     else:
-        splitter = GroupShuffleSplit(1, test_size=fraction, random_state=rng)
-        train, held = next(splitter.split(np.arange(len(y)), groups=groups))
-    if len(held) < at_least:
-        raise ValueError(
-            f"Too few rows to split: cv={fraction} of n_samples={len(y)} holds out "
-            f"{len(held)}. Use more rows or a larger cv, or wrap a trained net in "
-            "FrozenEstimator."
-        )
-    return train, held
+        held = rng.permutation(len(first))[:n_held]
+    is_held = np.isin(of_row, held)
+    return np.flatnonzero(~is_held), np.flatnonzero(is_held)
+
+
+def keep_whole(split: Split, units: Array, rng: np.random.RandomState) -> Split:
+    """Move each unit that lies on both sides of a split to one of them.
+
+    The larger the share of its rows that is held out, the likelier it is to go there.
+    """
+    train, held = split
+    if not np.isin(units[held], units[train]).any():
+        return split
+    rows = np.concatenate(split)
+    of_row = np.unique(units[rows], return_inverse=True)[1]
+    shares = np.bincount(of_row, np.arange(len(rows)) >= len(train))
+    shares /= np.bincount(of_row)
+    priority = np.where(shares == 1, np.inf, shares / (1 - rng.rand(len(shares))))
+    n_held = min(max(round(shares.sum()), 1), len(shares) - 1)
+    is_held = np.isin(of_row, np.argsort(-priority)[:n_held])
+    return np.sort(rows[~is_held]), np.sort(rows[is_held])
 
 
 def make_folds(cv: Any, X: Data, y: Array, groups: Data | None) -> list[Split]:
     """Return the splits of an int, a splitter or an iterable of splits."""
     if isinstance(cv, str):
         raise ValueError(
-            f"cv must be a float, an int, a splitter or a list of splits; got {cv!r}. "
-            "For a net that is already trained, wrap it in FrozenEstimator."
+            f"cv={cv!r} names no way to split the rows. For a net that is already "
+            "trained, wrap it in FrozenEstimator."
         )
     if groups is not None and (cv is None or isinstance(cv, Integral)):
         cv = (StratifiedGroupKFold if y.ndim == 1 else GroupKFold)(cv or 5)

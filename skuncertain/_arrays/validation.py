@@ -10,7 +10,7 @@ import numpy as np
 from sklearn.utils import check_array
 
 from .._typing import Array, Data
-from .containers import to_host
+from .containers import is_missing, to_host
 
 THRESHOLD_ADVICE = (
     "To combine a probability threshold with review, use "
@@ -92,3 +92,20 @@ def import_optional(module: str, extra: str) -> ModuleType:
             f"This feature needs {module.partition('.')[0]}. Install skuncertain with "
             f"its '{extra}' extra: skuncertain[{extra}]."
         ) from error
+
+
+def check_groups(groups: Data, n_rows: int) -> Array:
+    """Return each row's group, in an array whose values can be sorted."""
+    values = np.asarray(groups.to_list() if hasattr(groups, "to_list") else groups)
+    if values.shape not in [(n_rows,), (n_rows, 1)]:
+        raise ValueError(
+            f"groups must have one value for each of the {n_rows} rows; got shape "
+            f"{values.shape}."
+        )
+    values = values.ravel()
+    if values.dtype.kind in "fO" and any(map(is_missing, set(values.tolist()))):
+        raise ValueError(
+            "groups has missing values. Give each of those rows a group of its own, or "
+            "the one that it belongs to."
+        )
+    return values

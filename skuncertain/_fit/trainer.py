@@ -1,91 +1,145 @@
 """Fitting a clone of the user's estimator, with a fixed seed and any kind of X."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
-from joblib import effective_n_jobs
+from joblib import Memory, effective_n_jobs
+from sklearn.utils import check_random_state
 
 from .._arrays.answers import YES_OR_NO, refuse_many
 from .._arrays.labels import distinct, encode, is_among
 from .._arrays.rows import count_rows, take_rows
 from .._arrays.splits import restrict_splits
-from .._model.description import Description, describe
+from .._model.description import Description, Wrapper, describe
 from .._model.inspection import inspect, warn_if_batch_dependent
 from .._model.net_proxy import clone_deeply, proxied_nets, temporary_checkpoints
 from .._model.predictor import Predictor
 from .._seeding import draw_seed, seeded, seeded_in_parallel
-from .._typing import Array, Data, Estimator
+from .._typing import Array, Estimator, Net
+from .data import FitData
+from .memory import remember
 
 
 class Fitted(NamedTuple):
     model: Estimator
     trained_on: Array | None  # the labels that its net saw as 0, 1, ..., if any
+    # The rows that its nets validated on: their positions, or a Dataset of other rows.
+    validation: Any = None
 
 
 @dataclass(frozen=True)
-class Training:
-    """An estimator, and the checked data that clones of it are fitted on."""
+class Trainer:
+    """Fits clones of an estimator on checked data, or finds them in `memory`."""
 
     template: Description
-    X: Data
-    y: Any  # labels; None only for a frozen net, where the wrapper needs none
+    data: FitData
     params: dict[str, Any] = field(default_factory=dict)  # for the estimator's fit
+    seed: int | None = None  # None leaves the global generators to run on
     output: str = "auto"
-    weights: Array | None = None
-    groups: Data | None = None
-    names: Array | None = None  # label or class names, from a y with many answers
     refuses_many: str | None = None  # the wrapper's name, if it needs one answer a row
+    memory: Memory | None = None
 
-    def fit(self, seed: int, rows: Array | None = None) -> Predictor:
-        """Fit a clone on some rows, or on all, check it, and return its predictor."""
-        predictor = self.inspect(self.fit_clone(seed, rows))
-        warn_if_batch_dependent(predictor, self.X)
-        return predictor
+    @property
+    def _seed(self) -> int | None:
+        return 0 if self.seed is None and self.memory is not None else self.seed
 
-    def fit_fold(self, seed: int, rows: Array) -> Predictor:
-        """Fit a clone that will be thrown away, and so must leave no files."""
-        return self.inspect(self.fit_clone(seed, rows, is_scratch=True))
+    def random_state(self) -> np.random.RandomState:
+        return check_random_state(self._seed)
 
-    def inspect(self, fitted: Fitted) -> Predictor:
-        model = describe(fitted.model)
-        predictor = inspect(model, self.X, self.y, self.output, fitted.trained_on)
+    def fit(self) -> Predictor:
+        """Fit a clone on all rows, check it, and return its predictor."""
+        return self.inspect(self.fit_clone(), checks_batches=True)
+
+    def inspect(self, fitted: Fitted, *, checks_batches: bool = False) -> Predictor:
+        X, y, model = self.data.X, self.data.y, describe(fitted.model)
+        predictor = inspect(model, X, y, self.output, fitted.trained_on)
         if self.refuses_many:
             refuse_many(predictor.task, self.refuses_many)
-        return predictor.with_labels(self.names).with_names(self.X)
+        predictor = predictor.with_labels(self.data.names).with_names(X)
+        if checks_batches:
+            warn_if_batch_dependent(predictor, X)
+        return predictor
 
     def fit_clone(
-        self, seed: int, rows: Array | None = None, *, is_scratch: bool = False
+        self,
+        rows: Array | None = None,
+        *,
+        is_scratch: bool = False,
+        needs_validation: bool = False,
     ) -> Fitted:
-        """Fit a clone without checking it. A frozen estimator stays as it is."""
-        model, X, y, params = clone_deeply(self.template), self.X, self.y, self.params
-        classes = None if y is None else distinct(y) if y.ndim == 1 else YES_OR_NO
-        if rows is not None:
-            params = {key: _take(value, rows, len(y)) for key, value in params.items()}
-            _restrict_positions(describe(model), rows, len(y))
-            X, y = take_rows(X, rows), y[rows]
+        """Fit a clone on some rows, or on all. A frozen estimator stays as it is.
 
-        rng = np.random.RandomState(seed)
-        states = params_named(model, "random_state")
-        model.set_params(**{k: draw_seed(rng) for k, v in states.items() if v is None})
-        seeding = seeded_in_parallel if _has_jobs(model) else seeded
-        with (
-            temporary_checkpoints(describe(model).nets)
-            if is_scratch
-            else nullcontext(),
-            seeding(seed, params_named(model, "device").values()),
-            proxied_nets(model, classes, seed, count_rows(X)) as (proxy, nets),
-        ):
-            proxy.fit(X, y, **params)
-        is_numbered = any(net is describe(model).final for net in nets)
-        return Fitted(model, classes if is_numbered else None)
+        A scratch clone will be thrown away, and so must leave no files.
+        """
+        model, data, params = clone_deeply(self.template), self.data, self.params
+        y, n_rows, seed = data.y, len(data), self._seed
+        classes = None if y is None else distinct(y) if y.ndim == 1 else YES_OR_NO
+        rows = np.arange(n_rows) if rows is None else rows
+        if not np.array_equal(rows, np.arange(n_rows)):
+            params = {key: _take(value, rows, n_rows) for key, value in params.items()}
+            _restrict_positions(describe(model), rows, n_rows)
+            data = data.take(rows)
+        self._hand_down(model)
+        if seed is not None:
+            _set_seeds(model, seed)
+
+        def train() -> Fitted:
+            seeding = seeded_in_parallel if _has_jobs(model) else seeded
+            with (
+                temporary_checkpoints(describe(model).nets if is_scratch else []),
+                _guarded_splits(model, data, seed, needs_validation) as validation,
+                seeding(seed, params_named(model, "device").values()),
+                proxied_nets(model, classes, seed, len(data)) as (proxy, nets),
+            ):
+                proxy.fit(data.X, data.y, **params)
+            is_numbered = any(net is describe(model).final for net in nets)
+            return Fitted(model, classes if is_numbered else None, *validation)
+
+        # A wrapper inside keeps its own nets, so that its other settings may change.
+        if self.memory is None or self.template.is_trained or self.template.wrappers:
+            fitted = train()
+        else:
+            split = data.units, data.groups is None, data.shuffle, needs_validation
+            job = model, data.X, data.y, params, classes, seed, *split
+            fitted = remember(self.memory, describe(model), job, train)
+        if isinstance(fitted.validation, np.ndarray):
+            return fitted._replace(validation=np.unique(rows[fitted.validation]))
+        return fitted
+
+    def _hand_down(self, model: Estimator) -> None:
+        """Give the wrappers inside a clone the settings that serve a whole stack."""
+        for part in describe(model).parts:
+            if isinstance(part, Wrapper):
+                inner: Any = part
+                if inner.estimator is None:  # so that the default net can be reached
+                    (inner.estimator,) = inner._templates()
+                if self.memory is not None:
+                    inner.memory = self.memory
+                if not self.data.shuffle and hasattr(inner, "shuffle"):
+                    inner.shuffle = False
+
+    def count_classes(self) -> int:
+        """Return the number of classes that the model will have, before it is trained."""
+        if self.template.is_trained:
+            return len(self.classes(self.inspect(Fitted(self.template.model, None))))
+        return len(self.expected_classes())
+
+    def expected_classes(self) -> Array:
+        """Return the classes that training will give. A net may declare more than y's."""
+        bottom, y = self.template.nested[-1], self.data.y
+        declared = getattr(bottom.final, "classes", None) if bottom.is_net else None
+        if declared is not None:
+            return np.unique(np.asarray(declared))
+        return distinct(y) if y.ndim == 1 else YES_OR_NO
 
     def check_labels(self, classes: Array) -> None:
         """Refuse labels that a frozen estimator does not know."""
-        if self.y is not None and self.y.ndim == 1:
-            encode(self.y, classes)
+        if self.data.y is not None and self.data.y.ndim == 1:
+            encode(self.data.y, classes)
 
     def classes(self, predictor: Predictor) -> Array:
         """Return the model's classes, and any in y that its training rows lacked."""
@@ -93,15 +147,59 @@ class Training:
         if predictor.task is not None:  # y numbers them in the net's order
             return predictor.labels
         classes = np.unique(predictor.labels)
-        if self.template.is_trained or is_among(self.y, classes).all():
+        if self.template.is_trained or is_among(self.data.y, classes).all():
             return classes
-        return np.union1d(classes, distinct(self.y))
+        return np.union1d(classes, distinct(self.data.y))
 
 
 def params_named(estimator: Estimator, *names: str) -> dict[str, Any]:
     """Return the parameters with any of these names, nested ones included."""
     params = estimator.get_params()
     return {key: params[key] for key in sorted(params) if key.split("__")[-1] in names}
+
+
+def _set_seeds(model: Estimator, seed: int) -> None:
+    """Set each `random_state` that is None. The classifier's is `seed` itself."""
+    final, rng = describe(model).final, np.random.RandomState(seed)
+    is_ours = any(part is final for part in describe(model).parts)
+    if is_ours and final.get_params(deep=False).get("random_state", 0) is None:
+        final.set_params(random_state=seed)
+    states = params_named(model, "random_state")
+    model.set_params(**{k: draw_seed(rng) for k, v in states.items() if v is None})
+
+
+@contextmanager
+def _guarded_splits(
+    model: Estimator, data: FitData, seed: int | None, is_needed: bool
+) -> Iterator[list[Any]]:
+    """Keep units whole in the nets' own splits. The list gets their validation rows."""
+    parts = describe(model)
+    nets = [n for n in parts.nets if n.train_split and n.callbacks != "disable"]
+    found: list[Any] = []
+    if not nets or data.y is None:
+        yield found
+        return
+    from .._torch.training.validation import SplitGuard, add_guard, remove_guard
+
+    is_shared = is_needed and any(w._has_members for w in parts.wrappers)
+    has_groups = data.groups is not None
+    settings = data.units, has_groups, data.shuffle, seed or 0, is_shared, is_needed
+    name = f"skuncertain_split_{max(len(net.callbacks or []) for net in nets)}"
+    for net in nets:
+        add_guard(net, name, SplitGuard(*settings))
+    yield found
+    leaves = [leaf.final for leaf in describe(model).leaves]
+    first, *others = (remove_guard(net, name) for net in leaves)
+    is_rows = isinstance(first, np.ndarray)
+    if all(np.array_equal(first, o) if is_rows else o is not None for o in others):
+        found.append(first)
+    for net in _all_nets(describe(model)):
+        remove_guard(net, name)
+
+
+def _all_nets(model: Description) -> list[Net]:
+    """Return the nets of a fitted model, the untrained ones that it cloned included."""
+    return model.nets + [net for member in model.members for net in _all_nets(member)]
 
 
 def _has_jobs(model: Estimator) -> bool:

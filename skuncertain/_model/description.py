@@ -30,6 +30,7 @@ class Wrapper(ABC):
     # Whether `fit` learns from the rows itself, even around a frozen estimator.
     _learns_from_rows: ClassVar[bool] = True
     _is_sampler: ClassVar[bool] = False
+    _has_members: ClassVar[bool] = False  # whether it trains several estimators
     _shifts_priors: ClassVar[bool] = False
     # The names of the scores that the wrapper adds to a block. `_measures` are valid
     # values of `measure`. `_columns` appear in `predict_frame`, with these dtypes.
@@ -96,17 +97,30 @@ class Description:
         """The classifier that makes the predictions."""
         return self.path[-1]
 
+    @property
+    def first_steps(self) -> list[Any]:
+        """The pipelines' steps before `final`."""
+        return [step for part in self.path for step in _first_steps(part)]
+
     @cached_property
     def transformers(self) -> tuple[Transformer, ...]:
         """The steps that rows pass through before `final`."""
         # imbalanced-learn's resamplers act only in fit.
-        steps = (step for part in self.path for step in _first_steps(part))
-        return tuple(step for step in steps if not hasattr(step, "fit_resample"))
+        return tuple(s for s in self.first_steps if not hasattr(s, "fit_resample"))
 
     def transform(self, X: Data) -> Data:
         for transformer in self.transformers:
             X = transformer.transform(X)
         return X
+
+    @property
+    def is_pipeline(self) -> bool:
+        """Whether nothing but pipelines, if even those, lies around `final`."""
+        return all(isinstance(part, Pipeline) for part in self.path[:-1])
+
+    @property
+    def is_frozen(self) -> bool:
+        return any(isinstance(part, FrozenEstimator) for part in self.path)
 
     @property
     def is_net(self) -> bool:
@@ -206,16 +220,13 @@ class Description:
         return "".join(f"{part.steps[-1][0]}__" for part in self._fit_path[:-1])
 
     def takes(self, parameter: str) -> bool:
-        """Tell whether the last step's `fit` uses a parameter, at any depth."""
+        """Tell whether the last step's `fit` has a parameter."""
         last = self.last_step
         if isinstance(last, FrozenEstimator):
             return False
         if is_search(last):
             return parameter == "groups"
-        inner = self.inner if last is self.final else None
-        return has_fit_parameter(last, parameter) or bool(
-            inner and inner.takes(parameter)
-        )
+        return has_fit_parameter(last, parameter)
 
     @property
     def _fit_path(self) -> tuple[Any, ...]:

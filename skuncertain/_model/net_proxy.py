@@ -64,7 +64,7 @@ class NetProxy:
 
     net: Net
     classes: Array
-    seed: int
+    seed: int | None
     n_rows: int  # a fit on fewer rows than this is a search's trial
 
     def fit(self, X: Data, y: Data, **params: Any) -> Self:
@@ -127,14 +127,14 @@ class NetProxy:
 
 @contextmanager
 def proxied_nets(
-    model: Estimator, classes: Any, seed: int, n_rows: int
+    model: Estimator, classes: Any, seed: int | None, n_rows: int
 ) -> Iterator[tuple[Estimator, list[Net]]]:
     """Replace the nets in a cloned model with proxies, and restore them on exit.
 
     Yields the estimator to fit, and a list that is filled with the nets on exit.
     """
     nets: list[Net] = []
-    if all(isinstance(part, Pipeline) for part in describe(model).path[:-1]):
+    if describe(model).is_pipeline:
         n_rows = 0  # without a search no fit is a trial, even if a resampler drops rows
 
     def enrol(value: Any) -> Any:

@@ -2,6 +2,8 @@
 
 import io
 import pickle
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 import cloudpickle
@@ -33,8 +35,28 @@ class PicklableNets:
         self.value, self._same = pickle.loads(state), {}
 
 
+def dump_nets(value: object, known: dict[str, Any]) -> bytes:
+    """Pickle a value, but only name the classes and functions that `known` lists."""
+    names, file = {id(code): name for name, code in known.items()}, io.BytesIO()
+
+    class Pickler(_NetPickler):
+        def persistent_id(self, obj: object) -> str | None:
+            return names.get(id(obj))
+
+    Pickler(file).dump(value)
+    return file.getvalue()
+
+
+def load_nets(saved: bytes, known: dict[str, Any]) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, name: str) -> Any:
+            return known[name]
+
+    return Unpickler(io.BytesIO(saved)).load()
+
+
 class _NetPickler(cloudpickle.Pickler):
-    same: dict[int, Any]
+    same: Mapping[int, Any] = MappingProxyType({})
 
     def reducer_override(self, obj: Any) -> Any:
         if self.same.get(id(obj), obj) is not obj:

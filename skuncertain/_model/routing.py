@@ -34,8 +34,6 @@ def route(
     optional = {name: value for name, value in optional.items() if value is not None}
     if get_config()["enable_metadata_routing"]:
         return dict(process_routing(wrapper, "fit", **params, **optional).estimator.fit)
-    if "groups" in params and estimator.takes("groups"):
-        optional["groups"] = params.pop("groups")
     return params | pass_on(estimator, **optional)
 
 

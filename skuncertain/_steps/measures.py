@@ -67,6 +67,11 @@ _OF_PROBA = {
 }
 
 
+def reads_proba(measure: Measure) -> bool:
+    """Tell whether calibrating the probabilities can change a measure's values."""
+    return measure != "novelty" and measure not in tuple(_OF_SAMPLES)
+
+
 def resolve_measure(
     measure: Measure, has_samples: bool, added: Collection[str] = ()
 ) -> Measure:

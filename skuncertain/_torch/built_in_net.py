@@ -24,6 +24,7 @@ from .._saved import Saved
 from .._seeding import draw_seed, seeded
 from .._typing import Array, Data, RandomState
 from .tensors import Batch, as_tensor, with_tensors
+from .training.interrupts import interruptible
 from .training.label_encoding import changed, label_changes
 
 SMALL_TABLE = 200
@@ -149,7 +150,8 @@ class BuiltInNet(Saved, NeuralNetClassifier):
             # positions.
             self.labels_in_training_ = labels
             self.classes_inferred_ = np.arange(len(labels))
-            super().partial_fit(Dataset(X, target), target)
+            with interruptible(self):
+                super().partial_fit(Dataset(X, target), target)
             self.classes_inferred_ = labels
             del self.labels_in_training_
 

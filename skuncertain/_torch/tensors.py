@@ -118,3 +118,12 @@ def written_by(func: Operator, args: tuple, kwargs: dict) -> list[Tensor]:
         return []
     named = named_arguments(func, args, kwargs)
     return list_tensors([named[name] for name in names])
+
+
+def tensor_contents(tensor: Tensor) -> tuple:
+    """Return all that tells a tensor from another, with its values as NumPy bytes."""
+    if torch.nn.parameter.is_lazy(tensor):
+        return (type(tensor),)
+    flat = tensor.detach().to_dense().cpu().contiguous().reshape(-1)
+    form = str(tensor.dtype), tuple(tensor.shape), tensor.requires_grad
+    return type(tensor), *form, flat.view(torch.uint8).numpy()

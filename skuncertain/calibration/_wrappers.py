@@ -1,40 +1,32 @@
 """Meta-estimators that calibrate a classifier on rows it did not train on."""
 
 from abc import abstractmethod
-from typing import Any, ClassVar, Self
+from typing import Any
 
 import numpy as np
-from sklearn.utils.parallel import Parallel, delayed
 
-from .._arrays.labels import distinct, encode, is_among
-from .._arrays.logits import make_finite
-from .._arrays.rows import spread_rows, take_rows
-from .._arrays.splits import Split, is_holdout, make_folds, make_holdout
-from .._arrays.validation import check_weights
-from .._base import NESTING_ORDER, BaseWrapper
+from .._arrays.labels import distinct, encode
+from .._arrays.validation import check_option, check_weights
+from .._base import NESTING_ORDER
 from .._fit.bias import describe_bias
-from .._fit.trainer import Training
+from .._fit.outputs import Outputs
+from .._fit.trainer import Trainer
 from .._messages import warn
 from .._model.description import Description
-from .._model.predictor import Predictor
-from .._seeding import draw_seed
-from .._steps.answers import sample_answers
+from .._step_wrapper import StepWrapper
 from .._steps.block import Block
 from .._steps.chain import Chain, Step
+from .._steps.measures import reads_proba
 from .._steps.probabilities import Calibrate, CorrectBySubgroup
 from .._steps.subgroups import By, find_subgroups, subgroup_input
-from .._typing import Array, Data, Estimator, RandomState
-from ..exceptions import AssumptionWarning, SampleSizeWarning
-from ..shift._mixture import Mixture
+from .._typing import Array, Estimator, Measure, MemoryLike, RandomState
+from ..exceptions import AssumptionWarning
 from ._scaling import BaseScaling, MatrixScaling, TemperatureScaling
+from ._shrinkage import ShrunkTemperature
 from ._subgroups import fit_corrections
-from ._train_split import fit_with_validation
-
-# For each answer: its logits, its label, its row, and its position in that row.
-Answers = tuple[Array, ...]
 
 
-class BaseCalibrated(BaseWrapper):
+class BaseCalibrated(StepWrapper):
     """Fits a scaling to held-out logits. A subclass says which scaling."""
 
     cv: Any
@@ -43,45 +35,9 @@ class BaseCalibrated(BaseWrapper):
     _corrections: Any
     subgroups_: Any
 
-    # With metadata routing on, request `groups` by default, as GroupKFold does.
-    __metadata_request__fit: ClassVar = {"groups": True}
-
     @abstractmethod
-    def _make_calibrator(self, n_classes: int) -> BaseScaling:
-        """Return an unfitted scaling, or refuse the parameters before any training."""
-
-    def fit(
-        self,
-        X: Data,
-        y: Data | None = None,
-        sample_weight: Data | None = None,
-        *,
-        groups: Data | None = None,
-        **fit_params: Any,
-    ) -> Self:
-        """Train the estimator, and calibrate it on rows that it did not train on.
-
-        Parameters
-        ----------
-        X : array-like, sparse matrix, frame, dict, Dataset or DataLoader
-            Rows in any form that the estimator takes.
-        y : array-like of shape (n_samples,)
-            Labels. Optional if X is a Dataset that holds them.
-        sample_weight : array-like of shape (n_samples,), default=None
-            Weights for the calibration, and for the estimator if it takes them, as
-            `TabularNet` does. A plain skorch net does not, which gives a warning.
-        groups : array-like of shape (n_samples,), default=None
-            With a float or an int as `cv`, no group is split between training and
-            calibration. A splitter receives them.
-        **fit_params : dict
-            Passed to the estimator's `fit`.
-
-        Returns
-        -------
-        self : object
-        """
-        params = fit_params | {"sample_weight": sample_weight}
-        return self._check_and_fit(X, y, params, groups)
+    def _make_calibrator(self, outputs: Outputs) -> BaseScaling:
+        """Return an unfitted scaling."""
 
     def _check_params(self, template: Description) -> None:
         shifts = (wrapper._shifts_priors for wrapper in template.wrappers)
@@ -91,76 +47,36 @@ class BaseCalibrated(BaseWrapper):
                 + NESTING_ORDER
             )
 
-    def _fit(self, training: Training, rng: np.random.RandomState) -> Predictor:
-        X, y, holdout = training.X, training.y, is_holdout(self.cv)
-        n_classes = len(distinct(y)) if y.ndim == 1 else 2
-        if y.ndim > 1 and self.by is not None:
+    def _check_rows(self, trainer: Trainer) -> None:
+        if trainer.data.y.ndim > 1 and self.by is not None:
             raise TypeError(
                 "A calibrator's by takes only one label a row, but y has several. "
                 "Leave by=None."
             )
-        calibrator, weights = self._make_calibrator(n_classes), training.weights
-        seed = draw_seed(rng)
-        subgroups, of_row = find_subgroups(self.by, X)  # a bad `by` fails early
-        if training.template.is_trained:
-            predictor = training.fit(seed)
-            classes = training.classes(predictor)
-            answers = _read(predictor, X, y, classes)
-        elif isinstance(self.cv, str) and self.cv == "train_split":
-            predictor, of_valid, X, y, positions = fit_with_validation(training, seed)
-            classes = training.classes(predictor)
-            answers = _read(of_valid, X, y, classes)
-            if positions is None and self.by is not None:
-                raise ValueError(
-                    "`by` finds subgroups among the rows of X, but the net validates "
-                    "on a predefined set of its own. Use a float or an int as cv."
-                )
-            of_row = np.zeros(len(y), int) if positions is None else of_row[positions]
-            is_weighted = weights is not None and positions is not None
-            weights = weights[positions] if is_weighted else None  # type: ignore[index]
-        elif holdout:
-            split = make_holdout(self.cv, y, training.groups, rng)
-            predictor = training.fit(seed, split[0])
-            classes = training.classes(predictor)
-            answers = _read_held_out(predictor, X, y, split, classes)
-        else:
-            folds = make_folds(self.cv, X, y, training.groups)
-            predictor = training.fit(seed)
-            classes = training.classes(predictor)
-            parts = Parallel(n_jobs=self.n_jobs)(
-                delayed(_cross_fit)(training, seed, fold, classes) for fold in folds
-            )
-            answers = tuple(map(np.concatenate, zip(*parts, strict=True)))
+        find_subgroups(self.by, trainer.data.X)
 
-        logits, labels, rows, columns = answers
-        weights = None if weights is None else weights[rows]
+    def _fit_step(self, outputs: Outputs) -> None:
+        data, classes, task = outputs.data, outputs.classes, outputs.task
+        logits, labels, rows, columns = outputs.answers()
+        weights = None if data.weights is None else data.weights[rows]
+        calibrator = self._make_calibrator(outputs).set_params(labels=self.classes_)
         self.subgroups_ = self._corrections = None
-        if (task := predictor.task) is not None:
-            calibrator.set_params(
-                labels=classes if task.labels is None else task.labels
-            )
+        if task is not None:
             n_labels = 0 if task.labels is None else len(task.labels)
             self.calibrator_ = calibrator._fit_answers(
                 logits, labels, weights, rows, columns, n_labels
             )
-            return predictor
-        true = encode(y, classes)[rows]  # a frozen estimator must know every label
-        calibrator.set_params(labels=classes)
+            return
+        true = encode(labels, classes)  # a frozen estimator must know every label
         apart: Array | slice = slice(None)
-        if training.groups is not None:  # only rows of different groups are independent
-            apart = np.unique(np.asarray(training.groups)[rows], return_index=True)[1]
+        if data.groups is not None:  # only rows of different groups are independent
+            apart = np.unique(data.groups[rows], return_index=True)[1]
         self.calibrator_ = calibrator._fit(logits, labels, weights, apart)
         if self.by is not None:
+            subgroups, of_row = find_subgroups(self.by, data.X)
             present, of_row = np.unique(of_row[rows], return_inverse=True)
             self.subgroups_ = [subgroups[i] for i in present]
             self._fit_subgroups(logits, true, check_weights(weights, len(true)), of_row)
-
-        # Summarise the held-out rows for the check in `PriorShiftClassifier.adapt`.
-        few = spread_rows(len(rows), min(2**14, 2**20 // len(classes)))
-        proba = self._calibrate(logits[few], of_row[few])
-        weights = None if weights is None else weights[few]
-        self._mixture = Mixture.fit(proba, true[few], weights)
-        return predictor
 
     def _fit_subgroups(
         self, logits: Array, true: Array, weights: Array, of_row: Array
@@ -204,48 +120,14 @@ class BaseCalibrated(BaseWrapper):
         return chain.then(*self._steps(name))
 
 
-def _read(predictor: Predictor, X: Data, y: Array, classes: Array) -> Answers:
-    chain = predictor.chain(classes)
-    if predictor.task is not None:
-        log_proba, *rest = sample_answers(chain, X, y, predictor.task, len(classes))
-        return make_finite(log_proba), *rest
-    (logits,) = chain.collect(X, lambda block: make_finite(block.log_proba))
-    return logits, y, np.arange(len(y)), np.zeros(len(y), int)
-
-
-def _read_held_out(
-    predictor: Predictor, X: Data, y: Array, split: Split, classes: Array
-) -> Answers:
-    """Read the held-out rows that can be calibrated on."""
-    train, held = split
-    if y.ndim == 1 and not (learnt := is_among(y[held], y[train])).all():
-        warn(
-            SampleSizeWarning,
-            f"{np.sum(~learnt)} held-out rows are of a class that their split left out "
-            "of training, so they are not used for calibration. Use a stratified cv, "
-            "or more rows of the rare classes.",
-        )
-        held = held[learnt]
-    if not len(held):
-        return np.empty((0, len(classes))), y[held], held, held
-    logits, labels, rows, columns = _read(
-        predictor, take_rows(X, held), y[held], classes
-    )
-    return logits, labels, held[rows], columns
-
-
-def _cross_fit(training: Training, seed: int, fold: Split, classes: Array) -> Answers:
-    predictor = training.fit_fold(seed, fold[0])
-    return _read_held_out(predictor, training.X, training.y, fold, classes)
-
-
 class TemperatureCalibratedClassifier(BaseCalibrated):
     """Calibrate a classifier by dividing its logits by one learned temperature.
 
     This corrects a model that is too confident, or not confident enough, and never
     changes the predicted class. The temperature minimises the log loss on rows that the
-    model did not train on [1]_. For a sampler, such as MC dropout, the logits are the
-    logarithms of its mean probabilities.
+    model did not train on [1]_. By default those are the net's own validation rows, so
+    the net is the one that would have been trained alone. For a sampler, such as MC
+    dropout, the logits are the logarithms of its mean probabilities.
 
     Read more in the :doc:`User Guide </calibration>`.
 
@@ -260,17 +142,32 @@ class TemperatureCalibratedClassifier(BaseCalibrated):
         each row's subgroup, for up to 1,000 subgroups. Each one's calibration is shrunk
         toward that of all rows, which also serves any subgroup not seen in `fit`.
         Missing values form the subgroup `None`.
-    cv : float, int, splitter, iterable of splits or "train_split", default=0.2
-        Chooses the rows to calibrate on. A float holds out that share, stratified, so
-        the net trains once. "train_split" uses the net's own validation rows. Anything
-        else calibrates on out-of-fold logits, and trains the final net on all rows.
-        A frozen estimator is calibrated on all rows, whatever `cv` is.
+    shrinkage : bool or "auto", default="auto"
+        Whether to pull the temperature toward 1, and mix in a little of the uniform
+        distribution, both by less as the rows grow. `False` is the textbook method.
+        "auto" shrinks only where `cv="auto"` uses the net's own validation rows, on
+        which early stopping has left little to correct.
+    cv : "auto", float, int, splitter, iterable of splits or "train_split", \
+            default="auto"
+        Chooses the rows to calibrate on. "auto" uses the net's own validation rows or,
+        if it has none, a stratified fifth, which the wrappers around it share. A float
+        holds out that share. "train_split" insists on the net's validation rows.
+        Anything else calibrates on out-of-fold logits, and trains the final net on all
+        rows. A frozen estimator is calibrated on all rows, whatever `cv` is.
+    shuffle : bool, default=True
+        `False` holds out the last rows, for data in time order. They then serve the
+        net's own validation too. The outermost wrapper's setting rules.
     output : {"auto", "logits", "proba", "log_proba"}, default="auto"
         What the module returns. "auto" decides from the net's criterion.
     n_jobs : int, default=None
         Number of folds to fit at once.
+    memory : str, path or joblib.Memory, default=None
+        A folder that keeps trained estimators, so that a search over the wrappers'
+        settings trains each only once. The outermost one serves the wrappers inside it.
+        With it, a `random_state` of `None` acts as 0.
     random_state : int, RandomState instance or None, default=None
-        Controls the holdout and the training.
+        Controls the holdout and the training. An int trains the net that it would train
+        as the net's own `random_state`, or as the argument of `torch.manual_seed`.
 
     Attributes
     ----------
@@ -319,20 +216,38 @@ class TemperatureCalibratedClassifier(BaseCalibrated):
         estimator: Estimator | None = None,
         *,
         by: By | None = None,
-        cv: Any = 0.2,
+        shrinkage: bool | str = "auto",
+        cv: Any = "auto",
+        shuffle: bool = True,
         output: str = "auto",
         n_jobs: int | None = None,
+        memory: MemoryLike = None,
         random_state: RandomState = None,
     ) -> None:
         self.estimator = estimator
         self.by = by
+        self.shrinkage = shrinkage
         self.cv = cv
+        self.shuffle = shuffle
         self.output = output
         self.n_jobs = n_jobs
+        self.memory = memory
         self.random_state = random_state
 
-    def _make_calibrator(self, n_classes: int) -> BaseScaling:
-        return TemperatureScaling()
+    def _check_params(self, template: Description) -> None:
+        super()._check_params(template)
+        if not isinstance(self.shrinkage, bool | np.bool_):
+            check_option(self.shrinkage, "shrinkage, if not True or False,", ["auto"])
+
+    def _keeps_ranks(self, measure: Measure | None, n_classes: int) -> bool:
+        if self.by is not None or measure is None:
+            return False
+        return n_classes == 2 or not reads_proba(measure)
+
+    def _make_calibrator(self, outputs: Outputs) -> BaseScaling:
+        is_usual = outputs.is_validation and self._need().is_auto
+        shrinks = is_usual if self.shrinkage == "auto" else self.shrinkage
+        return ShrunkTemperature() if shrinks else TemperatureScaling()
 
     @property
     def temperature_(self) -> float:
@@ -350,7 +265,7 @@ class MatrixCalibratedClassifier(BaseCalibrated):
 
     Parameters
     ----------
-    estimator, by, cv, output, n_jobs, random_state : optional
+    estimator, by, cv, shuffle, output, n_jobs, memory, random_state : optional
         See :class:`TemperatureCalibratedClassifier`. A subgroup's own calibration is a
         temperature and an intercept for each class, after the shared one.
     structure : {"matrix", "vector", "intercept"}, default="matrix"
@@ -396,20 +311,29 @@ class MatrixCalibratedClassifier(BaseCalibrated):
         *,
         structure: str = "matrix",
         by: By | None = None,
-        cv: Any = 0.2,
+        cv: Any = "auto",
+        shuffle: bool = True,
         output: str = "auto",
         n_jobs: int | None = None,
+        memory: MemoryLike = None,
         random_state: RandomState = None,
     ) -> None:
         self.estimator = estimator
         self.structure = structure
         self.by = by
         self.cv = cv
+        self.shuffle = shuffle
         self.output = output
         self.n_jobs = n_jobs
+        self.memory = memory
         self.random_state = random_state
 
-    def _make_calibrator(self, n_classes: int) -> BaseScaling:
-        calibrator = MatrixScaling(self.structure)
-        calibrator._check_structure(n_classes)
-        return calibrator
+    def _check_rows(self, trainer: Trainer) -> None:
+        super()._check_rows(trainer)
+        y = trainer.data.y
+        MatrixScaling(self.structure)._check_structure(
+            len(distinct(y)) if y.ndim == 1 else 2
+        )
+
+    def _make_calibrator(self, outputs: Outputs) -> BaseScaling:
+        return MatrixScaling(self.structure)

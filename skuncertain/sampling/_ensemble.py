@@ -16,7 +16,7 @@ from .._arrays.labels import is_among, preview
 from .._arrays.rows import count_rows, iter_chunks, sample_rows
 from .._arrays.validation import check_patterns
 from .._base import NESTING_ORDER, BaseWrapper
-from .._fit.trainer import Fitted, Training, params_named
+from .._fit.trainer import Fitted, Trainer, params_named
 from .._model.description import Description, describe
 from .._model.inspection import warn_if_batch_dependent
 from .._model.net_proxy import clone_deeply
@@ -28,7 +28,7 @@ from .._steps.answers import subsample_answers
 from .._steps.averaging import average_members
 from .._steps.block import BLOCK_VALUES, Block, collect, samples_by_row
 from .._steps.chain import Chain, Source
-from .._typing import Array, Data, Estimator, Net, RandomState
+from .._typing import Array, Data, Estimator, MemoryLike, Net, RandomState
 
 
 class DeepEnsembleClassifier(BaseWrapper):
@@ -59,6 +59,9 @@ class DeepEnsembleClassifier(BaseWrapper):
         What the module returns. "auto" decides from the net's criterion.
     n_jobs : int, default=None
         Number of members to fit at once.
+    memory : str, path or joblib.Memory, default=None
+        A folder that keeps trained estimators; see
+        :class:`TemperatureCalibratedClassifier`.
     random_state : int, RandomState instance or None, default=None
         Controls every member's training.
     verbose : int, default=0
@@ -101,6 +104,7 @@ class DeepEnsembleClassifier(BaseWrapper):
     """
 
     _is_sampler = True
+    _has_members = True
     _learns_from_rows = _needs_labels = False
 
     def __init__(
@@ -111,6 +115,7 @@ class DeepEnsembleClassifier(BaseWrapper):
         reset: str | Sequence[str] = "auto",
         output: str = "auto",
         n_jobs: int | None = None,
+        memory: MemoryLike = None,
         random_state: RandomState = None,
         verbose: int = 0,
     ) -> None:
@@ -119,6 +124,7 @@ class DeepEnsembleClassifier(BaseWrapper):
         self.reset = reset
         self.output = output
         self.n_jobs = n_jobs
+        self.memory = memory
         self.random_state = random_state
         self.verbose = verbose
 
@@ -149,24 +155,24 @@ class DeepEnsembleClassifier(BaseWrapper):
                 f"be outside it. {NESTING_ORDER}"
             )
 
-    def _fit(self, training: Training, rng: np.random.RandomState) -> Predictor:
-        trainings = self._trainings(training) if self._is_list else [training]
-        for net in (net for each in trainings for net in each.template.nets):
+    def _fit(self, trainer: Trainer) -> None:
+        trainers = self._trainers(trainer) if self._is_list else [trainer]
+        for net in (net for each in trainers for net in each.template.nets):
             from .._torch.training.reinitialisation import check_reset
 
             check_reset(net, self._reset_patterns(), self.reset == "auto")
         n_clones = 1 if self._is_list else self.n_estimators
-        members = self._fit_members(trainings * n_clones, rng)
+        members = self._fit_members(trainers * n_clones, trainer.random_state())
         self.estimators_ = [member.model for member in members]
 
         # Of several clones, only the first is inspected.
-        predictors = list(map(Training.inspect, trainings, members))
+        predictors = list(map(Trainer.inspect, trainers, members))
         for predictor in predictors:
-            warn_if_batch_dependent(predictor, training.X)
+            warn_if_batch_dependent(predictor, trainer.data.X)
         classes = _all_classes(
-            list(map(Training.classes, trainings, predictors)), predictors
+            list(map(Trainer.classes, trainers, predictors)), predictors
         )
-        training.check_labels(classes)
+        trainer.check_labels(classes)
         self._readings = (
             [predictor[1:] for predictor in predictors] if self._is_list else None
         )
@@ -174,47 +180,53 @@ class DeepEnsembleClassifier(BaseWrapper):
             predictor.chain(classes)
             for predictor in self._member_predictors(predictors[0])
         ]
-        few = sample_rows(training.X, 10 if predictors[0].task else 100)
+        few = sample_rows(trainer.data.X, 10 if predictors[0].task else 100)
         samples = [
             chain.collect(
                 few, lambda block: subsample_answers(samples_by_row(block), 2)
             )[0].swapaxes(0, 1)
             for chain in chains
         ]
-        _check_members_differ(samples, training.template)
+        _check_members_differ(samples, trainer.template)
         self.n_passes_ = sum(map(len, samples))
-        return (
+        first = (
             predictors[0]._replace(labels=classes) if self._is_list else predictors[0]
         )
+        self._adopt(first, trainer.classes(first))
 
-    def _trainings(self, training: Training) -> list[Training]:
-        """Return a `Training` for each listed member, with any weights it accepts."""
-        trainings = []
+    def _trainers(self, training: Training) -> list[Trainer]:
+        """Return a `Trainer` for each listed member, with any weights it accepts."""
+        trainers = []
         for template in map(describe, self._templates()):
-            params = {} if template.is_trained else dict(training.params)
-            if training.weights is not None:
-                params |= pass_on(template, sample_weight=training.weights)
-            check_weighted_fit(template, training.y, training.weights, params)
-            trainings.append(replace(training, template=template, params=params))
-        return trainings
+            params = {} if template.is_trained else dict(trainer.params)
+            given = {
+                "sample_weight": trainer.data.weights,
+                "groups": trainer.data.groups,
+            }
+            params |= pass_on(
+                template, **{k: v for k, v in given.items() if v is not None}
+            )
+            check_weighted_fit(template, trainer.data.y, trainer.data.weights, params)
+            trainers.append(replace(trainer, template=template, params=params))
+        return trainers
 
     def _fit_members(
-        self, trainings: list[Training], rng: np.random.RandomState
+        self, trainers: list[Trainer], rng: np.random.RandomState
     ) -> list[Fitted]:
         only, reseeds = self._reset_patterns(), not self._is_list
         # Frozen members need no training, so other processes would only copy them.
-        n_jobs = 1 if all(t.template.is_trained for t in trainings) else self.n_jobs
+        n_jobs = 1 if all(t.template.is_trained for t in trainers) else self.n_jobs
         is_lazy = get_active_backend()[0].supports_return_generator
         fits = Parallel(n_jobs, return_as="generator" if is_lazy else "list")(
-            delayed(_fit_member)(training, number, draw_seed(rng), only, reseeds)
-            for number, training in enumerate(trainings)
+            delayed(_fit_member)(trainer, number, draw_seed(rng), only, reseeds)
+            for number, trainer in enumerate(trainers)
         )
         members: list[Fitted] = []
         nets: list[Net] = []
-        bar = tqdm(fits, total=len(trainings), unit="fit", disable=not self.verbose)
-        for parcel, training in zip(bar, trainings, strict=True):
+        bar = tqdm(fits, total=len(trainers), unit="fit", disable=not self.verbose)
+        for parcel, trainer in zip(bar, trainers, strict=True):
             members.append(parcel.value)
-            if not training.template.is_trained:
+            if not trainer.template.is_trained:
                 for net in _nets(parcel.value.model):
                     from .._torch.training.shared_weights import share_weights
 
@@ -312,13 +324,13 @@ def _all_classes(each: list[Array], predictors: list[Predictor]) -> Array:
 
 
 def _fit_member(
-    training: Training,
+    trainer: Trainer,
     number: int,
     seed: int,
     only: tuple[str, ...] | None,
     reseeds: bool,
 ) -> PicklableNets:
-    member = clone_deeply(training.template)
+    member = clone_deeply(trainer.template)
     if reseeds:
         member.set_params(**dict.fromkeys(params_named(member, "random_state")))
         # Unlike a random_state, these may not take None.
@@ -330,7 +342,8 @@ def _fit_member(
 
         redraw_weights(net, seed + 1, only)
         nest_checkpoints(net, f"member_{number}")
-    return PicklableNets(replace(training, template=describe(member)).fit_clone(seed))
+    trainer = replace(trainer, template=describe(member), seed=seed)
+    return PicklableNets(trainer.fit_clone())
 
 
 def _check_members_differ(samples: list[Array], template: Description) -> None:

@@ -12,7 +12,7 @@ from .._arrays.logits import two_columns
 from .._arrays.rows import count_rows, sample_rows
 from .._arrays.validation import check_weights, count_effective_rows
 from .._base import NESTING_ORDER, BaseWrapper
-from .._fit.trainer import Training
+from .._fit.trainer import Fitted, Trainer
 from .._messages import warn
 from .._model.description import Description
 from .._model.inspection import warn_if_batch_dependent
@@ -22,7 +22,7 @@ from .._seeding import draw_seed, seeded
 from .._steps.averaging import average_passes
 from .._steps.block import BLOCK_VALUES, Block
 from .._steps.chain import Chain, Source
-from .._typing import Array, Data, Estimator, RandomState
+from .._typing import Array, Data, Estimator, MemoryLike, RandomState
 from ..exceptions import SampleSizeWarning
 from ._mc_dropout import MAX_PASSES
 from ._posterior import Posterior
@@ -59,6 +59,9 @@ class LaplaceClassifier(BaseWrapper):
         `None` finds it. Only a softmax, log-softmax or sigmoid may follow it.
     output : {"auto", "logits", "proba", "log_proba"}, default="auto"
         What the module returns. "auto" decides from the net's criterion.
+    memory : str, path or joblib.Memory, default=None
+        A folder that keeps trained estimators; see
+        :class:`TemperatureCalibratedClassifier`.
     random_state : int, RandomState instance or None, default=None
         Controls the draws and the training.
 
@@ -108,6 +111,7 @@ class LaplaceClassifier(BaseWrapper):
         prior_precision: float | str = "auto",
         layer: str | None = None,
         output: str = "auto",
+        memory: MemoryLike = None,
         random_state: RandomState = None,
     ) -> None:
         self.estimator = estimator
@@ -115,6 +119,7 @@ class LaplaceClassifier(BaseWrapper):
         self.prior_precision = prior_precision
         self.layer = layer
         self.output = output
+        self.memory = memory
         self.random_state = random_state
 
     def _check_params(self, template: Description) -> None:
@@ -132,16 +137,21 @@ class LaplaceClassifier(BaseWrapper):
                 f"in one; got {type(template.final).__name__}. {NESTING_ORDER}"
             )
 
-    def _fit(self, training: Training, rng: np.random.RandomState) -> Predictor:
+    def _fit(self, trainer: Trainer) -> None:
         from .._torch.inference.features import find_feature_layer
         from .._torch.inference.last_layer import read_weights
 
-        self.seed_, self.n_passes_ = draw_seed(rng), int(self.n_passes)
-        X, predictor = training.X, self._fit_net(training, draw_seed(rng))
+        fitted, data = trainer.fit_clone(), trainer.data
+        self.seed_ = draw_seed(trainer.random_state())
+        self.n_passes_ = int(self.n_passes)
+        predictor = self._inspect_net(trainer, fitted)
+        if isinstance(fitted.validation, np.ndarray):  # those rows set no weight
+            data = data.take(np.setdiff1d(np.arange(len(data)), fitted.validation))
+        X = data.X
         net = predictor.description.final
         few = predictor.description.transform(sample_rows(X, 16))
-        weights = check_weights(training.weights, count_rows(X))
-        if training.weights is not None:
+        weights = check_weights(data.weights, count_rows(X))
+        if data.weights is not None:
             weights = weights * (count_effective_rows(weights) / weights.sum())
         prior = None if self.prior_precision == "auto" else float(self.prior_precision)
         with seeded(0):  # a net may use random numbers even in evaluation mode
@@ -154,7 +164,7 @@ class LaplaceClassifier(BaseWrapper):
             self._check_width(*first)
         self.layer_ = self._feature_layer[0]
         self.prior_precision_ = self._posterior.prior_precision
-        return predictor
+        self._adopt(predictor, trainer.classes(predictor))
 
     def _check_width(self, features: Array, logits: Array) -> None:
         """Warn if the Gaussian is so wide that noise swamps the net's predictions."""
@@ -174,8 +184,8 @@ class LaplaceClassifier(BaseWrapper):
                 f"above {self._posterior.prior_precision:.3g}.",
             )
 
-    def _fit_net(self, training: Training, seed: int) -> Predictor:
-        predictor = training.inspect(training.fit_clone(seed))
+    def _inspect_net(self, trainer: Trainer, fitted: Fitted) -> Predictor:
+        predictor = trainer.inspect(fitted)
         if (
             predictor.method == "sample_proba"
         ):  # the passes replace the net's own samples
@@ -186,8 +196,8 @@ class LaplaceClassifier(BaseWrapper):
                 "logits, which are what LaplaceClassifier samples. To read the module "
                 "instead, set `output` to what it returns."
             )
-        training.check_labels(training.classes(predictor))
-        warn_if_batch_dependent(predictor, training.X)
+        trainer.check_labels(trainer.classes(predictor))
+        warn_if_batch_dependent(predictor, trainer.data.X)
         return predictor
 
     def _iter_linear(

@@ -10,7 +10,7 @@ from sklearn.utils import check_scalar
 from .._arrays.rows import sample_rows
 from .._arrays.validation import check_option, check_patterns
 from .._base import NESTING_ORDER, BaseWrapper
-from .._fit.trainer import Training
+from .._fit.trainer import Trainer
 from .._messages import warn
 from .._model.description import Description
 from .._model.inspection import is_batch_independent
@@ -21,7 +21,7 @@ from .._steps.averaging import average_passes
 from .._steps.block import Block, samples_by_row
 from .._steps.chain import Chain, Source
 from .._steps.probabilities import Arrange
-from .._typing import Array, Data, Estimator, RandomState
+from .._typing import Array, Data, Estimator, MemoryLike, RandomState
 from ..exceptions import NetWarning
 
 if TYPE_CHECKING:
@@ -57,6 +57,9 @@ class MCDropoutClassifier(BaseWrapper):
         inside those layers is on, and whatever precedes it runs once for all passes.
     output : {"auto", "logits", "proba", "log_proba"}, default="auto"
         What the module returns. "auto" decides from the net's criterion.
+    memory : str, path or joblib.Memory, default=None
+        A folder that keeps trained estimators; see
+        :class:`TemperatureCalibratedClassifier`.
     random_state : int, RandomState instance or None, default=None
         Controls the masks and the training.
     verbose : int, default=0
@@ -113,6 +116,7 @@ class MCDropoutClassifier(BaseWrapper):
         method: str = "sample",
         layers: str | Sequence[str] | None = None,
         output: str = "auto",
+        memory: MemoryLike = None,
         random_state: RandomState = None,
         verbose: int = 0,
     ) -> None:
@@ -121,6 +125,7 @@ class MCDropoutClassifier(BaseWrapper):
         self.method = method
         self.layers = layers
         self.output = output
+        self.memory = memory
         self.random_state = random_state
         self.verbose = verbose
 
@@ -140,27 +145,28 @@ class MCDropoutClassifier(BaseWrapper):
         is_linear = self.method == "linear"
         return "MCDropoutClassifier(method='linear')" if is_linear else None
 
-    def _fit(self, training: Training, rng: np.random.RandomState) -> Predictor:
-        self.seed_, self.n_passes_ = draw_seed(rng), int(self.n_passes)
-        predictor = training.inspect(training.fit_clone(draw_seed(rng)))
+    def _fit(self, trainer: Trainer) -> None:
+        predictor = trainer.inspect(trainer.fit_clone())
+        self.seed_ = draw_seed(trainer.random_state())
+        self.n_passes_ = int(self.n_passes)
         if (
             predictor.method == "sample_proba"
         ):  # the passes replace the net's own samples
             predictor = predictor._replace(method="module")
-        training.check_labels(training.classes(predictor))
+        trainer.check_labels(trainer.classes(predictor))
         with seeded(0):  # trying out training mode uses random numbers
             self._decisions: Decisions | None = None
             self._layers: tuple[str, ...] | None = None
             if self.layers is not None:
-                self._choose_layers(predictor, training.X)
-            self._check_passes(predictor, training.X)
+                self._choose_layers(predictor, trainer.data.X)
+            self._check_passes(predictor, trainer.data.X)
             self._is_linear = self.method == "linear"
             if self._is_linear:
-                rows = predictor.description.transform(sample_rows(training.X, 12))
+                rows = predictor.description.transform(sample_rows(trainer.data.X, 12))
                 self._passes(predictor, 24, True).check(
                     self._passes(predictor, 24), rows
                 )
-        return predictor
+        self._adopt(predictor, trainer.classes(predictor))
 
     def _choose_layers(self, predictor: Predictor, X: Data) -> None:
         """Refuse `layers` if it matches no dropout, or some that cannot run alone."""

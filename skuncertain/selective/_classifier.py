@@ -2,35 +2,34 @@
 
 from collections.abc import Mapping
 from numbers import Real
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
 
 from .._arrays.answers import Task, refuse_many
-from .._arrays.labels import distinct, encode, find_columns, preview, refuse_padding
+from .._arrays.labels import encode, find_columns, preview, refuse_padding
 from .._arrays.logits import pick
-from .._arrays.rows import take_rows
-from .._arrays.splits import check_holdout, make_holdout
 from .._arrays.validation import check_fraction
-from .._base import BaseWrapper
-from .._fit.trainer import Training
+from .._fit.data import FitData
+from .._fit.outputs import UNTUNED, Outputs
+from .._fit.splits import Need, check_single_split
+from .._fit.trainer import Trainer
 from .._messages import warn
-from .._model.description import Description
-from .._model.predictor import Predictor
-from .._seeding import draw_seed
+from .._model.description import Description, describe
+from .._step_wrapper import StepWrapper
 from .._steps.answers import reduce_answers, share_wrong
 from .._steps.block import Block, score_named
 from .._steps.chain import Chain
 from .._steps.decisions import Review
-from .._steps.subgroups import By, find_subgroups, subgroup_input
-from .._typing import Array, Data, Estimator, Measure, RandomState
+from .._steps.subgroups import By, find_subgroups, subgroup_input, subgroups_of
+from .._typing import Array, Data, Estimator, Measure, MemoryLike, RandomState
 from ..exceptions import AssumptionWarning, DataWarning, UnusedSettingWarning
 from ._costs import cost_matrix
 from ._joint_thresholds import fit_thresholds
 from ._promises import Budget, Outcomes, Promise, Rates, check_rates, promises_of
 
 
-class SelectiveClassifier(BaseWrapper):
+class SelectiveClassifier(StepWrapper):
     """Accept the surest predictions, and leave the rest for review.
 
     `predict` returns a label for every row, and :meth:`accept` says which to trust:
@@ -77,12 +76,21 @@ class SelectiveClassifier(BaseWrapper):
         The uncertainty to compare with the threshold; see :meth:`predict_uncertainty`,
         which returns it under `measure="review"`. With `costs`, the default and "auto"
         mean the expected cost.
-    cv : float, default=0.2
-        The share of rows held out to set the threshold. The split is stratified for a
-        budget, and purely random for a promise. A frozen estimator uses all rows, which
-        must be new to it. Folds are refused, since a refit would void the promise.
+    cv : "auto" or float, default="auto"
+        Chooses the rows that set the threshold. Under "auto", a budget shares the net's
+        validation rows or, if it has none, one holdout of a fifth with the wrappers
+        inside. A promise gets a random 30% of its own, or 70% if it shares a frozen
+        model's rows with a wrapper inside. A float holds out that share. A frozen
+        estimator uses all rows, which must be new to it. Folds are refused, since a
+        refit would void the promise.
+    shuffle : bool, default=True
+        `False` holds out the last rows, for data in time order. The outermost wrapper's
+        setting rules.
     output : {"auto", "logits", "proba", "log_proba"}, default="auto"
         What the module returns. "auto" decides from the net's criterion.
+    memory : str, path or joblib.Memory, default=None
+        A folder that keeps trained estimators; see
+        :class:`TemperatureCalibratedClassifier`.
     random_state : int, RandomState instance or None, default=None
         Controls the holdout, the training and the order of the tests.
 
@@ -141,8 +149,6 @@ class SelectiveClassifier(BaseWrapper):
     True
     """
 
-    # With metadata routing on, request `groups` by default, as GroupKFold does.
-    __metadata_request__fit: ClassVar = {"groups": True}
     _measures = ("review",)
     _columns: ClassVar = {"accepted": bool}
 
@@ -158,8 +164,10 @@ class SelectiveClassifier(BaseWrapper):
         costs: Data | None = None,
         by: By | None = None,
         measure: Measure = "least_confidence",
-        cv: float = 0.2,
+        cv: float | str = "auto",
+        shuffle: bool = True,
         output: str = "auto",
+        memory: MemoryLike = None,
         random_state: RandomState = None,
     ) -> None:
         self.estimator = estimator
@@ -172,36 +180,10 @@ class SelectiveClassifier(BaseWrapper):
         self.by = by
         self.measure = measure
         self.cv = cv
+        self.shuffle = shuffle
         self.output = output
+        self.memory = memory
         self.random_state = random_state
-
-    def fit(
-        self,
-        X: Data,
-        y: Data | None = None,
-        *,
-        groups: Data | None = None,
-        **fit_params: Any,
-    ) -> Self:
-        """Train the estimator, and set the threshold on rows that it did not see.
-
-        Parameters
-        ----------
-        X : array-like, sparse matrix, frame, dict, Dataset or DataLoader
-            Rows in any form that the estimator takes.
-        y : array-like of shape (n_samples,)
-            Labels. Optional if X is a Dataset that holds them.
-        groups : array-like of shape (n_samples,), default=None
-            No group is split between training and the holdout.
-        **fit_params : dict
-            Passed to the estimator's `fit`. The threshold counts every row once, so
-            `sample_weight` gives a warning.
-
-        Returns
-        -------
-        self : object
-        """
-        return self._check_and_fit(X, y, fit_params, groups)
 
     @property
     def _has_promise(self) -> bool:
@@ -220,57 +202,72 @@ class SelectiveClassifier(BaseWrapper):
             )
         check_fraction(self.confidence_level, "confidence_level")
         template.resolve(self.measure)
-        check_holdout(self.cv)
+        check_single_split(self.cv)
 
-    def _fit(self, training: Training, rng: np.random.RandomState) -> Predictor:
-        self._warn_of_limits(training)
-        train, held, X = None, np.arange(len(training.y)), training.X
-        subgroups, of_row = find_subgroups(self.by, X)
-        if not training.template.is_trained:
-            if training.y.ndim == 1:  # refuse bad costs or promises before training
-                self._read_terms(_known_classes(training))
-            # A promise needs a random sample, even if training then lacks a class.
-            stratify = not self._has_promise
-            train, held = make_holdout(
-                self.cv, training.y, training.groups, rng, stratify
-            )
-            X = take_rows(X, held)
-        predictor = training.fit(draw_seed(rng), train)
+    def _check_rows(self, trainer: Trainer) -> None:
+        find_subgroups(self.by, trainer.data.X)
+        if not trainer.template.is_trained and trainer.data.y.ndim == 1:
+            self._read_terms(trainer.expected_classes())
 
-        classes = training.classes(predictor)
-        self.costs_, promises = self._read_terms(classes, predictor.task)
+    def _need(self) -> Need:
+        return Need(self.cv, promises=self._has_promise)
+
+    def _ranks_by(self, model: Description) -> Measure | None:
+        """Return the named measure that alone orders the rows, if there is one."""
+        is_plain = self.costs is None and isinstance(self.measure, str)
+        return model.resolve(self.measure) if is_plain else None
+
+    def _fit_step(self, outputs: Outputs) -> None:
+        data, classes, task, rng = (
+            outputs.data,
+            outputs.classes,
+            outputs.task,
+            outputs.rng,
+        )
+        self._warn_of_limits(data)
+        model = describe(self.estimator_)
+        subgroups, of_row = self._find_subgroups(outputs)
+        self.costs_, promises = self._read_terms(classes, task)
         self._reduce = "mean" if self.max_wrong_share else "max"
-        self.measure_ = predictor.description.resolve(self.measure)
+        self.measure_ = model.resolve(self.measure)
         if self.costs is not None and self.measure in ("least_confidence", "auto"):
             self.measure_ = "review"
-        chain = predictor.chain(classes).then(self._review(np.inf))
-        y = training.y if train is None else training.y[held]
-        if predictor.task is None:
-            found = chain.collect(
-                X, score_named("decision"), score_named("review"), _doubt
-            )
-            outcomes = Outcomes(_true_columns(y, classes), *found)
-            predictions: Array = np.arange(len(classes))
+        chain = outputs.chain.then(self._review(np.inf))
+        if task is None:
+            reducers = score_named("decision"), score_named("review"), _doubt
+            found = chain.collect(data.X, *reducers)
+            outcomes = Outcomes(_true_columns(data.y, classes), *found)
+            counts, predictions = np.ones(len(data), bool), np.arange(len(classes))
         else:
-            outcomes, has_label = self._judge_rows(chain, X, y, predictor.task)
-            outcomes, held = outcomes.take(has_label), held[has_label]
+            outcomes, counts = self._judge_rows(chain, data.X, data.y, task)
             # A prediction for each threshold: each label absent in turn, then none.
             predictions = 1 - np.eye(outcomes.true.shape[1] + 1)[:, :-1]
-        _warn_of_other_shares(predictor.description, y)
+        if self._has_promise and data.groups is None:  # a copy is no new evidence
+            counts &= np.isin(np.arange(len(data)), data.one_per_unit(rng))
+        _warn_of_other_shares(model, data.y)
         parts = {
-            name: outcomes.take(of_row[held] == i) for i, name in enumerate(subgroups)
+            name: outcomes.take(counts & (of_row == i))
+            for i, name in enumerate(subgroups)
         }
         are_named = self.by is not None
         thresholds, self.evidence_ = fit_thresholds(
             promises, parts, predictions, self.confidence_level, rng, are_named
         )
-        if "familiar" in predictor.description.columns:  # infinity is never accepted
+        if "familiar" in model.columns:  # infinity is never accepted
             thresholds = thresholds.clip(max=np.finfo(float).max)
         is_by_class = any(promise.label is not None for promise in promises)
         each = list(thresholds) if is_by_class else thresholds[:, 0].tolist()
         by_subgroup = dict(zip(subgroups, each, strict=True))
         self.threshold_: Any = each[0] if self.by is None else by_subgroup
-        return predictor
+
+    def _find_subgroups(self, outputs: Outputs) -> tuple[list[Any], Array]:
+        """Return the subgroups of all fit's rows, and the index of each held-out row's."""
+        if self.by is None:
+            return find_subgroups(None, outputs.data.X)
+        known = find_subgroups(self.by, outputs.whole.X)[0]
+        positions = {name: position for position, name in enumerate(known)}
+        names = subgroups_of(self.by, outputs.data.X)
+        return known, np.array([positions[name] for name in names])
 
     def _judge_rows(
         self, chain: Chain, X: Data, y: Array, task: Task
@@ -313,8 +310,8 @@ class SelectiveClassifier(BaseWrapper):
         promises = promises_of(self.max_error, self.max_miss, classes)
         return costs, promises or [Budget(self.review_fraction)]
 
-    def _warn_of_limits(self, training: Training) -> None:
-        if training.groups is not None and self._has_promise:
+    def _warn_of_limits(self, data: FitData) -> None:
+        if data.groups is not None and self._has_promise:
             warn(
                 AssumptionWarning,
                 "Promises are made for independent rows. If the rows of a group tend "
@@ -322,7 +319,7 @@ class SelectiveClassifier(BaseWrapper):
                 "says. To keep them, freeze the trained model, and fit this wrapper on "
                 "one row of each group.",
             )
-        if training.weights is not None:
+        if data.weights is not None:
             warn(
                 UnusedSettingWarning,
                 "The threshold does not take sample_weight: it counts every row once.",
@@ -359,8 +356,11 @@ class SelectiveClassifier(BaseWrapper):
 
 
 def _doubt(block: Block) -> Array:
-    """Return the model's own chance that each decision is wrong."""
-    return 1 - pick(block.proba, block.decision)
+    """Return the model's own chance that each decision is wrong.
+
+    It orders the tests of a promise, so nothing fitted on the same rows may shape it.
+    """
+    return 1 - pick(block.scores[UNTUNED](), block.decision)
 
 
 def _warn_of_other_shares(model: Description, y: Array) -> None:
@@ -380,13 +380,6 @@ def _warn_of_other_shares(model: Description, y: Array) -> None:
                 "not hold. Freeze the PriorShiftClassifier, and fit the "
                 "SelectiveClassifier on rows with the new shares.",
             )
-
-
-def _known_classes(training: Training) -> Array:
-    """Return the classes that training will give. A net may declare more than y's."""
-    bottom = training.template.nested[-1]
-    declared = getattr(bottom.final, "classes", None) if bottom.is_net else None
-    return distinct(training.y) if declared is None else np.unique(np.asarray(declared))
 
 
 def _true_columns(y: Array, classes: Array) -> Array:

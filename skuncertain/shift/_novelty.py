@@ -1,33 +1,31 @@
 """A classifier that says which rows are unlike those that it knows."""
 
 import math
-from typing import Any, ClassVar, Self
+from typing import ClassVar
 
 import numpy as np
 
-from .._arrays.copies import find_originals
 from .._arrays.labels import distinct, encode
-from .._arrays.rows import count_rows, iter_chunks, take_rows
-from .._arrays.splits import check_holdout, make_holdout
+from .._arrays.rows import take_rows
 from .._arrays.validation import check_fraction
-from .._base import BaseWrapper
-from .._fit.trainer import Training
+from .._fit.outputs import Outputs
+from .._fit.splits import Need, check_single_split
 from .._messages import warn
 from .._model.description import Description
-from .._model.predictor import Predictor
-from .._seeding import draw_seed
+from .._step_wrapper import StepWrapper
+from .._steps.block import score_named
 from .._steps.chain import Chain
 from .._steps.decisions import Screen
-from .._typing import Array, Data, Estimator, RandomState
+from .._typing import Array, Data, Estimator, MemoryLike, RandomState
 from ..exceptions import SampleSizeWarning
-from ._features import CHUNK_ROWS, FeatureMap, FeatureSource
+from ._features import FeatureMap, FeatureSource
 from ._reference import MAX_ROWS, Reference
 
 _MAX_KEPT_SCORES = 10_000
 _ROUNDING = 1e-3  # rounding moves a distance by less than this, or this share of it
 
 
-class NoveltyAwareClassifier(BaseWrapper):
+class NoveltyAwareClassifier(StepWrapper):
     """Flag the rows that are unlike the training data, without changing predictions.
 
     A row is unfamiliar if it lies far from every training row. Its novelty is the
@@ -49,17 +47,26 @@ class NoveltyAwareClassifier(BaseWrapper):
         `FrozenEstimator`. `None` means :class:`MLPNet`.
     false_alarm_rate : float, default=0.01
         The share of ordinary rows to flag. At least `1 / false_alarm_rate - 1` held-out
-        rows are needed; with fewer, `fit` warns and no row is flagged.
+        rows are needed. With fewer, the threshold is their highest novelty, and `fit`
+        warns with the rate that this gives.
     layer : str, default=None
         The layer whose input is measured, as in the module's `named_modules()`. An
         input with positions, such as tokens or pixels, is averaged over them. If too
         few strange rows are flagged, try an earlier layer.
-    cv : float, default=0.1
-        The share of rows held out, at random, to set the threshold. Rows are held out
-        even for a frozen estimator, which must not have trained on any row of X. Unless
-        `fit` is given `groups`, duplicates stay together in the split and count once.
+    cv : "auto" or float, default="auto"
+        Chooses the rows that set the threshold. "auto" uses the net's own validation
+        rows, or else the other wrappers' holdout, or else a random tenth. A float holds
+        out that share. A frozen estimator must not have trained on any row of X, and
+        "auto" then stores one half and holds out the other. The rows of a group, or
+        without `groups` the copies of a row, count once.
+    shuffle : bool, default=True
+        `False` holds out the last rows, for data in time order. The outermost wrapper's
+        setting rules.
     output : {"auto", "logits", "proba", "log_proba"}, default="auto"
         What the module returns. "auto" decides from the net's criterion.
+    memory : str, path or joblib.Memory, default=None
+        A folder that keeps trained estimators; see
+        :class:`TemperatureCalibratedClassifier`.
     random_state : int, RandomState instance or None, default=None
         Controls the holdout, the training and the choice of rows to store.
 
@@ -103,8 +110,6 @@ class NoveltyAwareClassifier(BaseWrapper):
     False
     """
 
-    # With metadata routing on, request `groups` by default, as GroupKFold does.
-    __metadata_request__fit: ClassVar = {"groups": True}
     _needs_labels = False
     _measures = ("novelty",)
     _columns: ClassVar = {"novelty": float, "familiar": bool}
@@ -118,48 +123,24 @@ class NoveltyAwareClassifier(BaseWrapper):
         *,
         false_alarm_rate: float = 0.01,
         layer: str | None = None,
-        cv: float = 0.1,
+        cv: float | str = "auto",
+        shuffle: bool = True,
         output: str = "auto",
+        memory: MemoryLike = None,
         random_state: RandomState = None,
     ) -> None:
         self.estimator = estimator
         self.false_alarm_rate = false_alarm_rate
         self.layer = layer
         self.cv = cv
+        self.shuffle = shuffle
         self.output = output
+        self.memory = memory
         self.random_state = random_state
-
-    def fit(
-        self,
-        X: Data,
-        y: Data | None = None,
-        *,
-        groups: Data | None = None,
-        **fit_params: Any,
-    ) -> Self:
-        """Train the estimator, store its rows' features, and set the threshold.
-
-        Parameters
-        ----------
-        X : array-like, sparse matrix, frame, dict, Dataset or DataLoader
-            Rows in any form that the estimator takes.
-        y : array-like of shape (n_samples,), default=None
-            Labels. Optional for a frozen estimator, whose predictions are used instead.
-        groups : array-like of shape (n_samples,), default=None
-            No group is split between training and the holdout. The threshold uses one
-            row of each held-out group, so that `false_alarm_rate` holds for new groups.
-        **fit_params : dict
-            Passed to the estimator's `fit`. The threshold counts every row once.
-
-        Returns
-        -------
-        self : object
-        """
-        return self._check_and_fit(X, y, fit_params, groups)
 
     def _check_params(self, template: Description) -> None:
         check_fraction(self.false_alarm_rate, "false_alarm_rate")
-        check_holdout(self.cv)
+        check_single_split(self.cv)
         if self.layer is None:
             return
         if not isinstance(self.layer, str):
@@ -170,64 +151,65 @@ class NoveltyAwareClassifier(BaseWrapper):
                 f"{type(end.final).__name__}, whose table is measured. Leave it None."
             )
 
-    def _fit(self, training: Training, rng: np.random.RandomState) -> Predictor:
-        X, y = training.X, training.y
-        is_grouped = training.groups is not None
-        originals = np.arange(count_rows(X)) if is_grouped else find_originals(X)
-        unique = np.unique(originals)
-        split = make_holdout(
-            self.cv, unique, training.groups, rng, stratify=False, at_least=0
-        )
-        known, held = unique[split[0]], unique[split[1]]
-        train = np.flatnonzero(np.isin(originals, known))
-        is_trained = training.template.is_trained
-        predictor = training.fit(draw_seed(rng), None if is_trained else train)
+    def _need(self) -> Need:
+        return Need(self.cv, stores_rows=True)
 
-        known = np.sort(rng.permutation(known)[:MAX_ROWS])
-        model, rows = predictor.description, take_rows(X, known)
-        if predictor.task is not None:  # a row has no one class
+    def _fit_step(self, outputs: Outputs) -> None:
+        self._store_rows(outputs)
+        held, rng, novelty = outputs.data, outputs.rng, np.empty(0)
+        self.threshold_ = np.inf
+        if len(held):
+            (novelty,) = outputs.after(self).collect(score_named("novelty"))
+            novelty = novelty[held.one_per_unit(rng)]
+        unit = "rows" if len(novelty) == len(held) else "distinct rows"
+        unit = unit if held.groups is None else "groups"
+        self.threshold_ = self._conformal_threshold(novelty, unit)
+        self.held_out_novelty_ = np.sort(rng.permutation(novelty)[:_MAX_KEPT_SCORES])
+
+    def _store_rows(self, outputs: Outputs) -> None:
+        """Keep the features of some training rows, for new rows to be compared with."""
+        data, known = outputs.whole, outputs.trained_on
+        has_copy = np.zeros(len(data), bool)
+        if data.groups is None:
+            has_copy = np.bincount(data.units)[data.units] > 1
+            known = known[np.unique(data.units[known], return_index=True)[1]]
+        known = np.sort(outputs.rng.permutation(known)[:MAX_ROWS])
+        predictor, rows = self._predictor(), take_rows(data.X, known)
+        if outputs.task is not None:  # a row has no one class
             labels = np.zeros(len(known), int)
-        elif y is None:
-            (labels,) = predictor.collect(
-                rows, None, lambda b: b.log_proba.argmax(axis=1)
-            )
+        elif data.y is None:
+            (labels,) = predictor.collect(rows, None, lambda b: b.log_proba.argmax(1))
         else:
-            labels = y[known]
-        self._features = FeatureMap.fit(model, rows, self.layer)
+            labels = data.y[known]
+        self._features = FeatureMap.fit(predictor.description, rows, self.layer)
         self.layer_ = self._features.layer
-        features = self._features.transform(model, rows)
+        features = self._features.transform(predictor.description, rows)
         self._reference = Reference.fit(features, encode(labels, distinct(labels)))
-        has_copy = np.bincount(originals)[originals] > 1
         self._copied = 0.0, 0.0
         if has_copy[known].any():
             own = self._reference.distance(features[has_copy[known]]).max()
             self._copied = has_copy.mean(), own * (1 + _ROUNDING) + _ROUNDING
 
-        if is_grouped:  # only rows of different groups are independent
-            held = rng.permutation(held)
-            held = held[
-                np.unique(np.asarray(training.groups)[held], return_index=True)[1]
-            ]
-        novelty = self._novelty(model, take_rows(X, held)) if len(held) else np.empty(0)
-        unit = "groups" if is_grouped else "distinct rows" if has_copy.any() else "rows"
-        self.threshold_ = self._conformal_threshold(novelty, unit)
-        self.held_out_novelty_ = np.sort(rng.permutation(novelty)[:_MAX_KEPT_SCORES])
-        return predictor
-
     def _conformal_threshold(self, novelty: Array, unit: str) -> float:
         # A new row is equally likely to take any of the n + 1 ranks among these.
-        n_flagged = math.floor(self.false_alarm_rate * (len(novelty) + 1) + 1e-9)
-        if n_flagged:
-            return float(np.sort(novelty)[-n_flagged] * (1 + _ROUNDING) + _ROUNDING)
-        needed = math.ceil(1 / self.false_alarm_rate - 1 - 1e-9)
-        warn(
-            SampleSizeWarning,
-            f"false_alarm_rate={self.false_alarm_rate} takes {needed} held-out {unit}, "
-            f"and there are {len(novelty)}, so no row will be flagged. Raise cv or "
-            f"false_alarm_rate, or give this wrapper {math.ceil(needed / self.cv)} "
-            f"{unit} after any holdout of the wrappers around it.",
-        )
-        return np.inf
+        n_ranks = len(novelty) + 1
+        n_flagged = math.floor(self.false_alarm_rate * n_ranks + 1e-9)
+        if not n_flagged:
+            needed = math.ceil(1 / self.false_alarm_rate - 1 - 1e-9)
+            outcome = (
+                f"about {1 / n_ranks:.1%} of ordinary rows"
+                if len(novelty)
+                else "no row"
+            )
+            warn(
+                SampleSizeWarning,
+                f"false_alarm_rate={self.false_alarm_rate} takes {needed} held-out "
+                f"{unit}, and there are {len(novelty)}, so {outcome} will be flagged. "
+                "Use more rows, or raise cv or false_alarm_rate.",
+            )
+        if not len(novelty):
+            return np.inf
+        return float(np.sort(novelty)[-max(n_flagged, 1)] * (1 + _ROUNDING) + _ROUNDING)
 
     def is_familiar(self, X: Data) -> Array:
         """Tell which rows are like the training data.
@@ -250,9 +232,3 @@ class NoveltyAwareClassifier(BaseWrapper):
         source = FeatureSource(chain.source, self._features, name)
         screen = Screen(name, self._reference.distance, self.threshold_)
         return chain._replace(source=source).then(screen)
-
-    def _novelty(self, model: Description, X: Data) -> Array:
-        chunks = (
-            self._features.transform(model, x) for x in iter_chunks(X, CHUNK_ROWS)
-        )
-        return np.concatenate(list(map(self._reference.distance, chunks)))

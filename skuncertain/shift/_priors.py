@@ -8,27 +8,27 @@ import numpy as np
 from sklearn.preprocessing import normalize
 
 from .._arrays.labels import columns_named, distinct, encode, preview
-from .._arrays.rows import check_rows, take_rows
-from .._arrays.splits import make_holdout
+from .._arrays.rows import check_rows
 from .._arrays.validation import check_weights
 from .._arrays.values import Vocabulary
-from .._base import BaseWrapper
 from .._fit.bias import describe_bias
-from .._fit.trainer import Training
+from .._fit.data import FitData
+from .._fit.outputs import Outputs
+from .._fit.splits import Need
+from .._fit.trainer import Trainer
 from .._messages import warn
 from .._model.description import Description
-from .._model.predictor import Predictor
-from .._seeding import draw_seed
+from .._step_wrapper import StepWrapper
 from .._steps.chain import Chain
 from .._steps.probabilities import Reweight
-from .._typing import Array, Data, Estimator, RandomState
+from .._typing import Array, Data, Estimator, Measure, MemoryLike, RandomState
 from ..exceptions import AssumptionWarning, ConvergenceWarning
 from ._mixture import Mixture
 
 _MAX_STEPS = 5000
 
 
-class PriorShiftClassifier(BaseWrapper):
+class PriorShiftClassifier(StepWrapper):
     """Adjust a classifier's probabilities when classes become more or less common.
 
     Each probability is multiplied by its class's new share over its old one [1]_. That
@@ -51,6 +51,9 @@ class PriorShiftClassifier(BaseWrapper):
         `None`, probabilities pass through until :meth:`adapt` is called.
     output : {"auto", "logits", "proba", "log_proba"}, default="auto"
         What the module returns. "auto" decides from the net's criterion.
+    memory : str, path or joblib.Memory, default=None
+        A folder that keeps trained estimators; see
+        :class:`TemperatureCalibratedClassifier`.
     random_state : int, RandomState instance or None, default=None
         Controls the training.
 
@@ -102,11 +105,13 @@ class PriorShiftClassifier(BaseWrapper):
         *,
         priors: Mapping[Any, float] | None = None,
         output: str = "auto",
+        memory: MemoryLike = None,
         random_state: RandomState = None,
     ) -> None:
         self.estimator = estimator
         self.priors = priors
         self.output = output
+        self.memory = memory
         self.random_state = random_state
 
     def _check_params(self, template: Description) -> None:
@@ -124,59 +129,52 @@ class PriorShiftClassifier(BaseWrapper):
                 f"priors must be shares, at least 0 and with a sum of 1; got {shares}."
             )
 
-    def _fit(self, training: Training, rng: np.random.RandomState) -> Predictor:
-        X, y, weights = training.X, training.y, training.weights
-        if not training.template.is_trained:
-            self._given_shares(distinct(y))  # refuse a misspelt label before training
-        predictor = training.fit(draw_seed(rng))
-        classes = training.classes(predictor)
+    def _check_rows(self, trainer: Trainer) -> None:
+        if not trainer.template.is_trained:  # refuse a misspelt label before training
+            self._given_shares(distinct(trainer.data.y))
+
+    def _need(self) -> Need:
+        return Need(is_optional=True)
+
+    def _keeps_ranks(self, measure: Measure | None, n_classes: int) -> bool:
+        return self.priors is None
+
+    def _fit_step(self, outputs: Outputs) -> None:
+        classes = outputs.classes
         shares = self._given_shares(classes)
         if self.priors is not None and len(classes) < len(self.priors):
             raise ValueError(
                 f"priors names labels that the model lacks; its classes are "
                 f"{preview(classes)}."
             )
-
-        (proba,) = predictor.collect(X, classes, lambda block: block.proba)
-        mean = np.average(proba, axis=0, weights=weights)
-        true = None if y is None else encode(y, classes)
-        if true is not None and describe_bias(proba, true, weights, classes):
-            mean = _implied_shares(proba, true, check_weights(weights, len(true)))
+        (proba,) = outputs.collect(lambda block: block.proba)
+        rows, of_rows = outputs.data, proba
+        if not (outputs.is_frozen or outputs.out_of_fold):  # shares need many rows
+            rows = outputs.whole.take(outputs.trained_on)
+            (of_rows,) = self._predictor().collect(rows.X, classes, lambda b: b.proba)
+        mean = _source_shares(of_rows, rows, classes)
         self.source_priors_ = np.maximum(mean, np.finfo(float).eps)
         self.priors_ = self.source_priors_.copy() if shares is None else shares
-        self._mixtures = self._fit_mixtures(training, predictor, rng, proba, true)
-        return predictor
+        self._mixtures = self._fit_mixtures(outputs, proba)
 
-    def _fit_mixtures(
-        self,
-        training: Training,
-        predictor: Predictor,
-        rng: np.random.RandomState,
-        proba: Array,
-        true: Array | None,
-    ) -> list[Mixture]:
+    def _fit_mixtures(self, outputs: Outputs, proba: Array) -> list[Mixture]:
         """Summarise predictions on rows that were not memorised, for `adapt`."""
-        final, weights = predictor.description.final, training.weights
-        found = [final._mixture] if hasattr(final, "_mixture") else []  # a calibrator's
-        if found and not training.template.is_trained:
-            return found
-        if true is None:
-            return [*found, Mixture.fit(proba, proba, weights)]
+        y, weights = outputs.data.y, outputs.data.weights
+        if y is None:
+            return [Mixture.fit(proba, proba, weights)]
+        true = encode(y, outputs.classes)
+        if not (outputs.is_frozen or outputs.out_of_fold):
+            return [Mixture.fit(proba, true, weights)]
         seen = np.bincount(true, weights, proba.shape[1]) + 0.5
         posterior = normalize(proba * seen / self.source_priors_, "l1")
         if not _is_overfitted(posterior, true):
+            found = [] if outputs.out_of_fold else [Mixture.fit(proba, true, weights)]
             return [*found, Mixture.fit(proba, posterior, weights)]
-        if training.template.is_trained:
-            return found
-        train, held = make_holdout(0.25, true, training.groups, rng, at_least=0)
-        second = training.fit_fold(draw_seed(rng), train)
-        rows, classes = take_rows(training.X, held), training.classes(predictor)
-        (proba,) = second.collect(rows, classes, lambda block: block.proba)
-        return [
-            Mixture.fit(
-                proba, true[held], weights if weights is None else weights[held]
-            )
-        ]
+        if outputs.is_frozen:  # it was given its own training rows
+            return []
+        logits, _, rows, _ = outputs.answers()
+        weights = None if weights is None else weights[rows]
+        return [Mixture.fit(np.exp(logits), true[rows], weights)]
 
     def _given_shares(self, classes: Array) -> Array | None:
         if self.priors is None:
@@ -250,6 +248,14 @@ def _is_overfitted(proba: Array, true: Array) -> bool:
     gain = proba[np.arange(len(true)), true] - np.sum(proba**2, axis=1)
     is_better = gain.sum() > 2 * np.sqrt(gain @ gain)
     return len(true) >= 100 and (is_better or (proba.argmax(axis=1) == true).all())
+
+
+def _source_shares(proba: Array, rows: FitData, classes: Array) -> Array:
+    """Return the shares that a model assumes: as a rule, its mean probabilities."""
+    true = None if rows.y is None else encode(rows.y, classes)
+    if true is not None and describe_bias(proba, true, rows.weights, classes):
+        return _implied_shares(proba, true, check_weights(rows.weights, len(true)))
+    return np.average(proba, axis=0, weights=rows.weights)
 
 
 def _implied_shares(proba: Array, true: Array, weights: Array) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from sklearn.base import clone, is_classifier
 from skorch import NeuralNetBinaryClassifier
+from skorch.callbacks import LoadInitState
 from skorch.dataset import ValidSplit
 from torch import nn
 
@@ -26,6 +27,7 @@ from ..isolation.closures import rebind_clone
 from ..tensors import Batch, map_tensors
 from .checkpoints import prepare_loading
 from .datasets import LabelledDataset, collate_changes
+from .interrupts import interruptible
 from .label_encoding import changed, label_changes
 
 
@@ -56,7 +58,7 @@ def train(net: Net, X: Data, y: Array, classes: Array, **params: Any) -> Array:
         changes += collate_changes(net, X, partial(find_dtypes, trial, run=run))
     rows = LabelledDataset(X, target) if is_dataset(X) else cast(X)
     try:
-        with changed(changes):
+        with changed(changes), interruptible(net):
             net.fit(rows, target, **params)
     except IndexError as error:
         if is_binary or y.ndim > 1 or not _lacks_output(net, X, target.max()):
@@ -66,6 +68,18 @@ def train(net: Net, X: Data, y: Array, classes: Array, **params: Any) -> Array:
             "one output for each class."
         ) from error
     return labels
+
+
+def starting_point(net: Net) -> object:
+    """Return the weights that a net would start from, which its code may read from a file.
+
+    Returns `None` if it resumes from a checkpoint.
+    """
+    trial = _initialised_clone(net)
+    if any(isinstance(c, LoadInitState) for _, c in getattr(trial, "callbacks_", ())):
+        return None
+    module = getattr(trial, "module_", None)
+    return torch.get_default_dtype(), module and list(module.state_dict().values())
 
 
 def _prepare_answers(net: Net, trial: Net, X: Data, y: Array) -> tuple[Array, list]:

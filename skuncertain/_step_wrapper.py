@@ -1,0 +1,75 @@
+"""The base of the wrappers that add a step to a trained model's predictions."""
+
+from abc import abstractmethod
+from typing import Self
+
+from sklearn.frozen import FrozenEstimator
+
+from ._arrays.rows import check_rows
+from ._base import BaseWrapper
+from ._fit.outputs import Outputs
+from ._fit.splits import Need
+from ._fit.stack import fit_stack, refresh_stack
+from ._fit.trainer import Trainer
+from ._model.description import describe
+from ._typing import Data, Measure
+
+
+class StepWrapper(BaseWrapper):
+    """A wrapper that never splits or trains. It implements `_fit_step` and `_extend`."""
+
+    @abstractmethod
+    def _fit_step(self, outputs: Outputs) -> None:
+        """Learn from the estimator's outputs, on rows that it did not train on.
+
+        Bind new objects to the attributes, so that a failed call can put back the old.
+        """
+
+    def _need(self) -> Need:
+        """Say which rows `_fit_step` can use."""
+        return Need(getattr(self, "cv", "auto"))
+
+    def _keeps_ranks(self, measure: Measure | None, n_classes: int) -> bool:
+        """Tell whether the step leaves the decisions, and the rows' order by `measure`."""
+        return False
+
+    @property
+    def _joins_stack(self) -> bool:
+        """Whether a wrapper around it may fit it. Not so if a subclass has its own fit."""
+        return type(self).fit is BaseWrapper.fit
+
+    def _fit(self, trainer: Trainer) -> None:
+        fit_stack(self, trainer)
+
+    def refresh(
+        self,
+        X: Data,
+        y: Data | None = None,
+        *,
+        sample_weight: Data | None = None,
+        groups: Data | None = None,
+    ) -> Self:
+        """Fit the calibrators, priors and review again on new rows, without training.
+
+        It covers this wrapper and those inside it, down to a sampler or a
+        `FrozenEstimator`. The net and the novelty check stay as they are. The rows are
+        shared out as they would be around a frozen net. If the call fails, nothing
+        changes.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, frame, dict, Dataset or DataLoader
+            Rows that the net was not trained on.
+        y : array-like of shape (n_samples,), default=None
+            Their labels. Optional if X is a Dataset that holds them.
+        sample_weight, groups : array-like of shape (n_samples,), default=None
+            As in :meth:`fit`.
+
+        Returns
+        -------
+        self : object
+        """
+        self._check_fitted()
+        X, frozen = check_rows(X), describe(FrozenEstimator(self))
+        refresh_stack(self, self._check_data(frozen, X, y, sample_weight, groups))
+        return self

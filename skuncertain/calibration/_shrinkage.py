@@ -1,0 +1,43 @@
+"""A cautious temperature, for the few rows that a net has already validated on.
+
+Early stopping leaves most nets close to calibrated on those rows, so the noise of a
+fitted temperature costs more than it gains. A prior with a sharp peak at T = 1 and
+heavy tails ignores weak evidence, and still follows strong evidence.
+"""
+
+import numpy as np
+from scipy.special import logsumexp, softmax
+
+from .._arrays.validation import count_effective_rows
+from .._typing import Array
+from ._matrix import smoothed_log_proba
+from ._scaling import TemperatureScaling
+
+_PRIOR_SCALE = 0.1  # of the Cauchy prior on log T
+_LIMIT = 12.0  # of |log T|
+_GRID = 41
+
+
+class ShrunkTemperature(TemperatureScaling):
+    """The posterior mean of log T, and a uniform share that bounds any row's loss."""
+
+    def _solve(self, logits: Array, y: Array, weights: Array) -> None:
+        n_rows = count_effective_rows(weights)
+        weights = weights * (n_rows / weights.sum())
+        gaps = logits.astype(float) - logits[np.arange(len(y)), y][:, None]
+        # Under the prior, this angle is uniform. A grid on it is dense near T = 1.
+        high = np.arctan(_LIMIT / _PRIOR_SCALE)
+        low = -high
+        for _ in range(4):  # each round zooms in on where the posterior lies
+            angles = np.linspace(low, high, _GRID)
+            logs = _PRIOR_SCALE * np.tan(angles)
+            fit = np.array([-weights @ logsumexp(gaps / t, 1) for t in np.exp(logs)])
+            likely = np.flatnonzero(fit > fit.max() - 12)
+            if len(likely) > _GRID // 2:
+                break
+            low, high = angles[np.clip([likely[0] - 1, likely[-1] + 1], 0, _GRID - 1)]
+        self.temperature_ = float(np.exp(softmax(fit) @ logs))
+        self.smoothing_ = 0.1 / (n_rows + 1)
+
+    def _scale(self, logits: Array) -> Array:
+        return smoothed_log_proba(logits / self.temperature_, self.smoothing_)
