@@ -16,7 +16,7 @@ from ._typing import Data, Measure
 
 
 class StepWrapper(BaseWrapper):
-    """A wrapper that never splits or trains. It implements `_fit_step` and `_extend`."""
+    """A wrapper that never splits or trains. It has `_fit_step` and `_extend`."""
 
     @abstractmethod
     def _fit_step(self, outputs: Outputs) -> None:
@@ -30,12 +30,12 @@ class StepWrapper(BaseWrapper):
         return Need(getattr(self, "cv", "auto"))
 
     def _keeps_ranks(self, measure: Measure | None, n_classes: int) -> bool:
-        """Tell whether the step leaves the decisions, and the rows' order by `measure`."""
+        """Tell whether the step keeps the decisions, and the order by `measure`."""
         return False
 
     @property
     def _joins_stack(self) -> bool:
-        """Whether a wrapper around it may fit it. Not so if a subclass has its own fit."""
+        """Whether a wrapper around it may fit it, and so bypass its `fit`."""
         return type(self).fit is BaseWrapper.fit
 
     def _fit(self, trainer: Trainer) -> None:

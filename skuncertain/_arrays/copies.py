@@ -20,11 +20,9 @@ def find_units(X: Data, y: Array | None, groups: Data | None = None) -> Array:
         return np.unique(np.asarray(groups).ravel(), return_inverse=True)[1]
     originals = find_originals(X)
     is_repeat = originals != np.arange(len(originals))
-    if y is not None and y.ndim == 1 and is_repeat.any():
-        # A copy has its original's label. Rows that are equal by chance often do not.
-        if (y != y[originals])[is_repeat].mean() > 0.05:
-            return np.arange(len(y))
-    return originals
+    # A copy has its original's label. Rows that are equal by chance often do not.
+    n_others = np.sum(y != y[originals]) if y is not None and y.ndim == 1 else 0
+    return np.arange(len(originals)) if n_others > 0.05 * is_repeat.sum() else originals
 
 
 def find_originals(X: Data) -> Array:

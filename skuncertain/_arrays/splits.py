@@ -74,8 +74,7 @@ def keep_whole(split: Split, units: Array, rng: np.random.RandomState) -> Split:
         return split
     rows = np.concatenate(split)
     of_row = np.unique(units[rows], return_inverse=True)[1]
-    shares = np.bincount(of_row, np.arange(len(rows)) >= len(train))
-    shares /= np.bincount(of_row)
+    shares = np.bincount(of_row, np.isin(rows, held)) / np.bincount(of_row)
     priority = np.where(shares == 1, np.inf, shares / (1 - rng.rand(len(shares))))
     n_held = min(max(round(shares.sum()), 1), len(shares) - 1)
     is_held = np.isin(of_row, np.argsort(-priority)[:n_held])

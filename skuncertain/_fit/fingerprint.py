@@ -14,7 +14,6 @@ import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib import import_module
-from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -28,13 +27,13 @@ _LIBRARIES = tuple(
         *site.getsitepackages(),
         site.getusersitepackages(),
         sysconfig.get_path("stdlib"),
-        Path(__file__).parents[1],
+        os.path.dirname(os.path.dirname(__file__)),
     )
 )
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, type(...))
 _CODE = (type, FunctionType, ModuleType)
 _METHODS = (*_CODE, staticmethod, classmethod, property)
-# What Python itself keeps in a class, and which may differ from one process to the next.
+# What Python itself keeps in a class, which may differ between processes.
 _BOOKKEEPING = {
     *("__dict__", "__weakref__", "__doc__", "__module__", "__slotnames__", "_abc_impl"),
     *(
@@ -68,7 +67,7 @@ class Fingerprint:
         self.variables = self.read_variables()
 
     def read_variables(self) -> dict[str, str]:
-        """Return the digest of each variable as it is now, and of code that they hold."""
+        """Return the digest of each variable as it is now, and of any code in it."""
         digests, n_read = {}, 0
         while n_read < len(self.code):
             owner, code = list(self.code.items())[n_read]
@@ -159,10 +158,9 @@ def _held_by(code: object) -> dict[str, object]:
 
 def _library_name(code: Any) -> str | None:
     """Identify code that Python or an installed library defines, or return `None`."""
-    if isinstance(code, ModuleType):
-        module, name = code, ""
-    else:
-        module, name = sys.modules.get(code.__module__), code.__qualname__
+    is_module = isinstance(code, ModuleType)
+    module = code if is_module else sys.modules.get(code.__module__)
+    name = "" if is_module else code.__qualname__
     # A function that another one made holds values, which its name does not tell.
     if module is None or (isinstance(code, FunctionType) and "<" in name):
         return None

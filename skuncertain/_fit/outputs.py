@@ -1,4 +1,4 @@
-"""What a trained model says about some rows, which is all that a step is fitted from."""
+"""What a trained model says about some rows: all that a step is fitted from."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -65,7 +65,7 @@ class Outputs:
         return _drop_unlearnt(answers, self.whole.y[self.trained_on])
 
     def after(self, wrapper: Any) -> "Outputs":
-        """Return the outputs on the same rows, once a fitted wrapper has added its step."""
+        """Return the outputs on the same rows, with a fitted wrapper's step added."""
         return replace(self, chain=wrapper._extend(self.chain))
 
 

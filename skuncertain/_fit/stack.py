@@ -107,7 +107,8 @@ def refresh_stack(outermost: Layer, data: FitData) -> None:
         needs = [need._replace(is_neutral=False) for need in needs]
     active = [i for i, need in enumerate(needs) if not need.stores_rows]
     plan = plan_frozen([needs[i] for i in active], data, rng)
-    rows_of, outputs, last = dict(zip(active, plan.steps, strict=True)), None, None
+    rows_of = dict(zip(active, plan.steps, strict=True))
+    outputs, last = None, plan.steps[-1]
     with restored_on_failure(layers):
         for i in reversed(range(active[-1] + 1)):
             layer, rows = layers[i], rows_of.get(i, last)
@@ -152,7 +153,7 @@ def read(
 def find_needs(
     layers: list[Layer], data: FitData, count_classes: Callable[[], int]
 ) -> list[Need]:
-    """Return each layer's need, and mark the steps that leave a promise's rows alone."""
+    """Return each layer's need, and mark those that may share a promise's rows."""
     needs = [layer._need() for layer in layers]
     if len(layers) == 1 or not needs[0].promises or data.y.ndim > 1:
         return needs

@@ -123,13 +123,13 @@ class Trainer:
                     inner.shuffle = False
 
     def count_classes(self) -> int:
-        """Return the number of classes that the model will have, before it is trained."""
+        """Return the number of classes that the model has, or will have."""
         if self.template.is_trained:
             return len(self.classes(self.inspect(Fitted(self.template.model, None))))
         return len(self.expected_classes())
 
     def expected_classes(self) -> Array:
-        """Return the classes that training will give. A net may declare more than y's."""
+        """Return the classes that training will give. A net may declare more."""
         bottom, y = self.template.nested[-1], self.data.y
         declared = getattr(bottom.final, "classes", None) if bottom.is_net else None
         if declared is not None:

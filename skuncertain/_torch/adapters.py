@@ -110,7 +110,7 @@ class TrainedNet(Saved, NeuralNetClassifier):
         return stamped(vars(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         upgrade(self)
 
 

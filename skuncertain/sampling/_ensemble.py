@@ -194,7 +194,7 @@ class DeepEnsembleClassifier(BaseWrapper):
         )
         self._adopt(first, trainer.classes(first))
 
-    def _trainers(self, training: Training) -> list[Trainer]:
+    def _trainers(self, trainer: Trainer) -> list[Trainer]:
         """Return a `Trainer` for each listed member, with any weights it accepts."""
         trainers = []
         for template in map(describe, self._templates()):

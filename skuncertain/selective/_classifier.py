@@ -237,7 +237,8 @@ class SelectiveClassifier(StepWrapper):
             reducers = score_named("decision"), score_named("review"), _doubt
             found = chain.collect(data.X, *reducers)
             outcomes = Outcomes(_true_columns(data.y, classes), *found)
-            counts, predictions = np.ones(len(data), bool), np.arange(len(classes))
+            counts: Array = np.ones(len(data), bool)
+            predictions: Array = np.arange(len(classes))
         else:
             outcomes, counts = self._judge_rows(chain, data.X, data.y, task)
             # A prediction for each threshold: each label absent in turn, then none.
@@ -261,7 +262,7 @@ class SelectiveClassifier(StepWrapper):
         self.threshold_: Any = each[0] if self.by is None else by_subgroup
 
     def _find_subgroups(self, outputs: Outputs) -> tuple[list[Any], Array]:
-        """Return the subgroups of all fit's rows, and the index of each held-out row's."""
+        """Return the subgroups among all rows, and each held-out row's index."""
         if self.by is None:
             return find_subgroups(None, outputs.data.X)
         known = find_subgroups(self.by, outputs.whole.X)[0]

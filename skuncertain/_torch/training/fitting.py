@@ -71,7 +71,7 @@ def train(net: Net, X: Data, y: Array, classes: Array, **params: Any) -> Array:
 
 
 def starting_point(net: Net) -> object:
-    """Return the weights that a net would start from, which its code may read from a file.
+    """Return the weights that a net would start from, which may come from a file.
 
     Returns `None` if it resumes from a checkpoint.
     """

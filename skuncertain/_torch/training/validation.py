@@ -69,7 +69,7 @@ class SplitGuard(Callback):
         self.is_new_ = False
         train, valid = datasets["dataset_train"], datasets["dataset_valid"]
         if (split := _positions(train, valid)) is not None:
-            is_whole = not np.isin(*(self.units[rows] for rows in split)).any()
+            is_whole = not np.isin(self.units[split[1]], self.units[split[0]]).any()
             self.splits_.append(split[1] if is_whole else None)
         elif valid is not None and self.is_needed:
             self.splits_.append(_without_copies(valid, train))
@@ -107,9 +107,9 @@ def remove_guard(net: Any, name: str) -> Any:
 
     They are positions among the rows of its fit, or a Dataset of other rows.
     """
-    splits = []
+    splits: list[Any] = []
     for attribute in ("callbacks", "callbacks_"):
-        callbacks = getattr(net, attribute, None)
+        callbacks: Any = getattr(net, attribute, None)
         for pair in callbacks if isinstance(callbacks, list) else ():
             if isinstance(pair, tuple) and pair[0] == name:
                 splits = getattr(pair[1], "splits_", [])
