@@ -7,6 +7,7 @@ from . import _saved, exceptions  # noqa: F401
 from ._from_torch import from_torch
 from ._labelling import select_to_label
 from ._predict import predict_frame, predict_uncertainty
+from ._version import __version__  # noqa: F401
 from .calibration._wrappers import (
     MatrixCalibratedClassifier,
     TemperatureCalibratedClassifier,
@@ -22,8 +23,6 @@ from .shift._priors import PriorShiftClassifier
 if TYPE_CHECKING:
     from ._torch.mlp import MLPNet
     from ._torch.tabular.net import TabularNet
-
-__version__ = "0.3.0"
 
 __all__ = [
     "DeepEnsembleClassifier",

@@ -14,17 +14,6 @@ from .containers import is_dataset, to_host
 from .datasets import as_pair
 
 
-def find_units(X: Data, y: Array | None, groups: Data | None = None) -> Array:
-    """Number the independent units: the groups if any, else each row and its copies."""
-    if groups is not None:
-        return np.unique(np.asarray(groups).ravel(), return_inverse=True)[1]
-    originals = find_originals(X)
-    is_repeat = originals != np.arange(len(originals))
-    # A copy has its original's label. Rows that are equal by chance often do not.
-    n_others = np.sum(y != y[originals]) if y is not None and y.ndim == 1 else 0
-    return np.arange(len(originals)) if n_others > 0.05 * is_repeat.sum() else originals
-
-
 def find_originals(X: Data) -> Array:
     """Return the position of each row's first copy, which may be the row itself.
 

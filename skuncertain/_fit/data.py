@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays.copies import find_units
+from .._arrays.copies import find_originals
 from .._arrays.rows import count_rows, take_rows
 from .._typing import Array, Data
 
@@ -28,7 +28,9 @@ class FitData:
     @cached_property
     def units(self) -> Array:
         """A number for each row, shared by the rows of a group, or else by copies."""
-        return find_units(self.X, self.y, self.groups)
+        if self.groups is None:
+            return find_originals(self.X)
+        return np.unique(self.groups, return_inverse=True)[1]
 
     def take(self, rows: Array) -> "FitData":
         if np.array_equal(rows, np.arange(len(self))):
@@ -50,3 +52,16 @@ class FitData:
         """Return the positions of independent rows: a random one from each unit."""
         order = rng.permutation(len(self))
         return np.sort(order[np.unique(self.units[order], return_index=True)[1]])
+
+    def is_evidence(self) -> Array:
+        """Tell which rows are new evidence, as opposed to a copy of one that is.
+
+        A copy has its original's label. Rows that are equal by chance often do not, and
+        then they all count.
+        """
+        first, of_row = np.unique(self.units, True, True)[1:]
+        originals = first[of_row]
+        n_others = np.sum(self.y != self.y[originals]) if self.y.ndim == 1 else 0
+        if n_others > 0.05 * (len(self) - len(first)):
+            return np.ones(len(self), bool)
+        return originals == np.arange(len(self))

@@ -134,8 +134,8 @@ def check_single_split(cv: Any) -> None:
     """Require one holdout, as the wrappers that set a threshold do."""
     if not (Need(cv).is_auto or is_holdout(cv)):
         raise ValueError(
-            f'cv must be "auto" or a float, the share of rows to hold out; got {cv!r}. '
-            "Folds would need a refit on all rows, and the threshold would not hold "
-            "for the refitted model. To choose the split yourself, train the model "
-            "first and wrap it in FrozenEstimator."
+            f'cv must be a float, the share of rows to hold out, or "auto"; got '
+            f"{cv!r}. Folds would need a refit on all rows, and the threshold would "
+            "not hold for the refitted model. To choose the split yourself, train the "
+            "model first and wrap it in FrozenEstimator."
         )

@@ -54,7 +54,10 @@ def fit_stack(outermost: Layer, trainer: Trainer) -> None:
     seeds, data = [each.seed for each in trainers], _shared_data(layers, trainers)
     memory = _first(each.memory for each in trainers)
     # The innermost seed trains, so that a wrapper around it does not change the net.
-    shared = {"data": data, "memory": memory, "seed": _first(seeds[::-1])}
+    seed = _first(seeds[::-1])
+    if seed is None and memory is None and layers[-1]._need().has_folds:
+        seed = draw_seed(None)  # the folds' nets should start as the final one does
+    shared = {"data": data, "memory": memory, "seed": seed}
     *trainers, base = (replace(each, **shared) for each in trainers)
     state = replace(base, seed=_first(seeds)).random_state()
     by = any(getattr(layer, "by", None) is not None for layer in layers)
@@ -243,8 +246,6 @@ def _cross_fit(
     folds = plan.folds
     if not need.has_folds:
         folds = [hold_out(0.25, rows, trainer.data, [need], rng)]
-    if trainer.seed is None and trainer.memory is None:  # workers' generators differ
-        trainer = replace(trainer, seed=draw_seed(rng))
     n_jobs = getattr(layer, "n_jobs", None)
     answers = read_folds(trainer, folds, layer._answer_classes, n_jobs)
     return answers._replace(rows=np.searchsorted(rows, answers.rows))

@@ -79,10 +79,9 @@ class Trainer:
         y, n_rows, seed = data.y, len(data), self._seed
         classes = None if y is None else distinct(y) if y.ndim == 1 else YES_OR_NO
         rows = np.arange(n_rows) if rows is None else rows
-        if not np.array_equal(rows, np.arange(n_rows)):
+        _restrict_positions(describe(model), rows, n_rows)
+        if (data := data.take(rows)) is not self.data:
             params = {key: _take(value, rows, n_rows) for key, value in params.items()}
-            _restrict_positions(describe(model), rows, n_rows)
-            data = data.take(rows)
         self._hand_down(model)
         if seed is not None:
             _set_seeds(model, seed)

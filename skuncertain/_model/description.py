@@ -14,6 +14,7 @@ from sklearn.utils.validation import has_fit_parameter
 
 from .._arrays.answers import YES_OR_NO, Task, is_multilabel
 from .._arrays.containers import is_instance
+from .._compat import SEARCH_METHOD
 from .._steps.chain import Chain
 from .._steps.measures import resolve_measure
 from .._typing import Array, Data, Estimator, Measure, Net, Transformer
@@ -60,7 +61,7 @@ def is_net(value: object) -> TypeGuard[Net]:
 
 
 def is_search(value: object) -> bool:
-    return hasattr(type(value), "_run_search")  # what a custom search must define
+    return hasattr(type(value), SEARCH_METHOD)
 
 
 def describe(model: Estimator) -> "Description":

@@ -1,4 +1,4 @@
-"""Every private name of torch, skorch or scikit-learn that we use, with its reason."""
+"""Every private name of torch or skorch that we use, with its reason."""
 
 from functools import cache
 from operator import attrgetter
@@ -13,7 +13,6 @@ Operator: TypeAlias = Any  # one of `torch.ops`, whose class is private
 
 BUFFERS = "_buffers"  # a layer looks up missing attributes here; see `branches`
 RESET_METHODS = "reset_parameters", "_reset_parameters"  # attention has only the second
-SCORER_OPTIONS = "_kwargs"  # nothing public shows a scorer's `pos_label`
 # Private operators that public functions dispatch to, and that we must recognise.
 SORTING_OPERATORS = "_unique2", "_pack_padded_sequence"
 VIEW_OPERATORS = torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default

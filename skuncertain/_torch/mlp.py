@@ -18,7 +18,7 @@ from torch.utils.data import Subset
 
 from .._arrays.answers import ONE_HOT_REMEDY, as_target, has_many, is_one_hot
 from .._arrays.containers import to_host
-from .._arrays.copies import find_units
+from .._arrays.copies import find_originals
 from .._arrays.labels import encode
 from .._arrays.rows import has_fitted_columns, warn_of_unread_names
 from .._arrays.splits import make_holdout
@@ -66,7 +66,7 @@ def validation_split(dataset: Any, y: Array) -> tuple[Any, Any]:
     if len(y) < SMALL_TABLE:
         return dataset, None
     rng = np.random.RandomState(int(torch.randint(2**31, (), device="cpu")))
-    train, valid = make_holdout(0.1, y, find_units(dataset.X, y), rng)
+    train, valid = make_holdout(0.1, y, find_originals(dataset.X), rng)
     return Subset(dataset, train.tolist()), Subset(dataset, valid.tolist())
 
 

@@ -6,6 +6,7 @@ import numpy as np
 from sklearn.impute import KNNImputer
 from sklearn.preprocessing import MaxAbsScaler, Normalizer, PowerTransformer
 
+from .._compat import rows_and_gaps_of_imputer, scaler_of_power_transformer
 from ._categories import find_missing, indicate
 from ._columns import Columns, columns_of, join
 from ._graph import Graph
@@ -57,7 +58,8 @@ def power(graph: Graph, step: PowerTransformer, table: Columns) -> Columns:
         x = graph.cast(graph.cast(x, np.float32), float)
     if step.standardize:
         graph.void(add("IsInf", x))
-        x = add("Div", add("Sub", x, step._scaler.mean_), step._scaler.scale_)
+        scaler = scaler_of_power_transformer(step)
+        x = add("Div", add("Sub", x, scaler.mean_), scaler.scale_)
     return columns_of(x, len(table))
 
 
@@ -66,8 +68,9 @@ def impute_by_neighbours(graph: Graph, step: KNNImputer, table: Columns) -> Colu
         raise TypeError("its metric and weights must not be functions.")
     add, x, last = graph.add, join(graph, table), np.array([-1])
     is_gap = find_missing(graph, table, step.missing_values)
-    has = ~step._mask_fit_X
-    known = np.where(has, step._fit_X, 0).astype(float)
+    rows, gaps = rows_and_gaps_of_imputer(step)
+    has = ~gaps
+    known = np.where(has, rows, 0).astype(float)
     means = known.sum(axis=0) / has.sum(axis=0).clip(min=1)
     centred = (known - means) * has
 

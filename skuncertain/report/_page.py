@@ -14,7 +14,7 @@ import numpy as np
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 
-from .. import __version__, plot
+from .. import plot
 from .._arrays.labels import as_labels, check_label_count, encode, find_columns
 from .._arrays.rows import check_rows, count_rows, sample_rows
 from .._arrays.validation import import_optional
@@ -23,6 +23,7 @@ from .._model.inspection import describe_fitted
 from .._predict import predict_all, review_measure
 from .._steps.subgroups import By, find_subgroups, subgroups_of
 from .._typing import Array, Data, Estimator
+from .._version import __version__
 from ..metrics._forecasts import one_forecast
 from ..plot._review import promised_rate, review_order
 from ..selective._promises import Outcomes, promises_of

@@ -243,8 +243,8 @@ class SelectiveClassifier(StepWrapper):
             outcomes, counts = self._judge_rows(chain, data.X, data.y, task)
             # A prediction for each threshold: each label absent in turn, then none.
             predictions = 1 - np.eye(outcomes.true.shape[1] + 1)[:, :-1]
-        if self._has_promise and data.groups is None:  # a copy is no new evidence
-            counts &= np.isin(np.arange(len(data)), data.one_per_unit(rng))
+        if self._has_promise and data.groups is None:
+            counts &= data.is_evidence()
         _warn_of_other_shares(model, data.y)
         parts = {
             name: outcomes.take(counts & (of_row == i))

@@ -1,19 +1,20 @@
-"""Other libraries' private names stay in one file, and old import paths still load."""
+"""Other libraries' private names stay in two files, and old import paths load."""
 
 import pickle
 import re
 from pathlib import Path
 
 import pytest
+from skorch.callbacks import Callback
 
 import skuncertain
-from skuncertain._torch.training import datasets, label_encoding, validation_rows
+from skuncertain._torch.training import datasets, label_encoding
 
 ROOT = Path(skuncertain.__file__).parent
 PRIVATE = re.compile(r"""(?:[\w)\]]\.|["'])(_[a-z]\w*|shape_env)\b""")
-DEFINED = re.compile(r"(?:def |self\.|^ *)(_[a-z]\w*)", re.MULTILINE)
-PYTHONS = {"_fields", "_replace", "_getframe"}
-OURS = {"_options", "_skuncertain_flags"}
+DEFINED = re.compile(r"(?:def |self\.|^ *|\.(?=\w+ = ))(_[a-z]\w*)", re.MULTILINE)
+PYTHONS = {"_fields", "_replace", "_getframe", "_abc_impl"}
+OURS = {"_options", "_skuncertain_flags", "_parcel", "_chance", "_row_counts"}
 DOCUMENTED = {"_assert"}  # torch documents it, for all its underscore
 
 
@@ -23,7 +24,13 @@ def foreign_names(path):
 
 
 def test_private_names_are_only_in_compat():
-    paths = set(ROOT.glob("_torch/**/*.py")) - {compat := ROOT / "_torch/compat.py"}
+    compat = ROOT / "_torch/compat.py"
+    # `_saved.py` names what earlier releases of our own held.
+    paths = set(ROOT.glob("**/*.py")) - {
+        compat,
+        ROOT / "_compat.py",
+        ROOT / "_saved.py",
+    }
     defined = {name for path in paths for name in DEFINED.findall(path.read_text())}
     assert {"_schema", "_buffers", "_python_dispatch"} <= foreign_names(
         compat
@@ -43,7 +50,8 @@ def test_few_files_are_loose():
         ("numbering", "_Relabelled", label_encoding._Relabelled),
         ("streaming", "_Collator", datasets._Collator),
         ("streaming", "_Labelled", datasets.LabelledDataset),
-        ("validation_rows", "_Witness", validation_rows.ValidationRecorder),
+        ("validation_rows", "_Witness", Callback),
+        ("training.validation_rows", "ValidationRecorder", Callback),
     ],
 )
 def test_a_released_checkpoint_finds_its_classes(module, name, expected):

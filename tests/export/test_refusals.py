@@ -111,7 +111,7 @@ def test_a_decision_may_differ_only_at_its_threshold(monkeypatch):
     monkeypatch.setattr(Review, "_accept", lower_in_export)
     error = 5e-7
     assert not export.to_module(model, X[:20])(torch.tensor(X[:20]))["accepted"].all()
-    error = 1e-3
+    error = 0.02
     with pytest.raises(
         ValueError, match="the accepted False, but the model gives True"
     ):

@@ -25,10 +25,11 @@ PUBLIC = [
 ]
 LAYERS = [
     {"_arrays"},
-    {"_steps"},
+    {"_steps", "_saved"},
     {"_seeding", "_torch"},
     {"_model"},
-    {"_base", "_predict", "_from_torch"},
+    {"_fit"},
+    {"_base", "_step_wrapper", "_predict", "_from_torch"},
     FEATURES,
     {"monitoring", "plot", "model_selection", "export", "_labelling"},
     {"report"},
@@ -36,18 +37,35 @@ LAYERS = [
 ]
 
 
-def imports_of(path):
-    package = path.relative_to(ROOT).parts[:-1]
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+def is_ours(module):
+    path = ROOT.joinpath(*module)
+    return module[0] == "skuncertain" and (
+        path.is_dir() or path.with_suffix(".py").exists()
+    )
+
+
+def imports_of(code, package):
+    for node in ast.walk(ast.parse(code)):
         if isinstance(node, ast.Import):
             yield from (tuple(alias.name.split(".")) for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             base = package[: len(package) + 1 - node.level] if node.level else ()
-            yield (*base, *(node.module or "").split("."))
+            module = (*base, *filter(None, (node.module or "").split(".")))
+            # In `from .. import x`, the name may itself be a module or a package.
+            inside = [(*module, alias.name) for alias in node.names]
+            yield from filter(is_ours, inside)
+            if not all(map(is_ours, inside)):
+                yield (
+                    module
+                    if len(module) > 1 or not is_ours(module)
+                    else (*module, "__init__")
+                )
 
 
 IMPORTS = {
-    path.relative_to(ROOT).with_suffix("").parts: set(imports_of(path))
+    path.relative_to(ROOT).with_suffix("").parts: set(
+        imports_of(path.read_text(encoding="utf-8"), path.relative_to(ROOT).parts[:-1])
+    )
     for path in ROOT.glob("skuncertain/**/*.py")
 }
 
@@ -64,6 +82,21 @@ def test_imports_run_one_way(module):
         if target[0] == "skuncertain" and target[1] != part:
             assert height(target[1]) <= height(part)
             assert not {part, target[1]} <= FEATURES
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ("from .. import shift", "shift"),
+        ("from skuncertain import _base", "_base"),
+        ("from .. import MLPNet", "__init__"),
+        ("from ..shift._priors import estimate_priors", "shift"),
+    ],
+)
+def test_every_form_of_import_is_seen(code, expected):
+    (target,) = imports_of(code, ("skuncertain", "_arrays"))
+    assert target[:2] == ("skuncertain", expected)
+    assert height(expected) > height("_arrays")
 
 
 def test_export_knows_no_wrapper():

@@ -24,7 +24,6 @@ from torch.utils import data
 from skuncertain import (
     DeepEnsembleClassifier,
     MCDropoutClassifier,
-    MLPNet,
     NoveltyAwareClassifier,
     TemperatureCalibratedClassifier,
     export,
@@ -338,7 +337,9 @@ def test_calibrating_on_the_nets_own_validation_rows(wrap, is_predefined):
         (toys.net(), "held out none"),
         (LogisticRegression(), "needs a skorch net"),
         (
-            DeepEnsembleClassifier(MLPNet(max_epochs=1), n_estimators=2),
+            DeepEnsembleClassifier(
+                [toys.net(train_split=ValidSplit(k)) for k in (3, 4)]
+            ),
             "split differently",
         ),
     ],

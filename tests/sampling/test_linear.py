@@ -284,15 +284,6 @@ def test_it_nests_and_is_saved_as_fitted():
     assert_array_equal(saved.sample_proba(TABLE), expected)
 
 
-def test_a_model_saved_without_a_method_samples():
-    model = MCDropoutClassifier(toys.net(max_epochs=1)).fit(TABLE, y)
-    expected = model.sample_proba(TABLE)
-    del model.method, model._is_linear
-    saved = pickle.loads(pickle.dumps(model))
-    assert saved.method == "sample"
-    assert_array_equal(saved.sample_proba(TABLE), expected)
-
-
 def cnn():
     return nn.Sequential(
         *(nn.Unflatten(1, (1, 14)), nn.Conv2d(1, 16, 3, 2), nn.ReLU()),

@@ -1,5 +1,4 @@
 import pickle
-import re
 
 import numpy as np
 import pandas as pd
@@ -107,14 +106,12 @@ def test_false_alarms_of_a_net_that_overfits():
     assert np.mean(rates) == pytest.approx(0.2, abs=0.04)
 
 
-def test_the_advised_number_of_rows_is_enough():
+def test_too_few_rows_still_flag_and_say_at_what_rate():
     model = NoveltyAwareClassifier(GaussianNB(), false_alarm_rate=0.03)
-    with pytest.warns(UserWarning, match="no row will be flagged") as caught:
-        assert model.fit(X[:100], y[:100]).is_familiar(FAR).all()
-    needed = int(re.search(r"this wrapper (\d+)", str(caught[0].message))[1])
-    assert not model.fit(X[:needed], y[:needed]).is_familiar(FAR).any()
-    with pytest.warns(UserWarning, match="no row will be flagged"):
-        model.fit(X[: needed - 1], y[: needed - 1])
+    with pytest.warns(UserWarning, match="takes 33 .* are 10, so about 9.1% of"):
+        assert not model.fit(X[:100], y[:100]).is_familiar(FAR).any()
+    assert model.threshold_ == pytest.approx(model.held_out_novelty_.max(), rel=0.01)
+    model.fit(X[:330], y[:330])  # 33 rows, and so no warning
 
 
 @pytest.mark.parametrize(

@@ -18,9 +18,9 @@ from ..._arrays.labels import (
     preview,
 )
 from ..._arrays.rows import dataset_targets
+from ..._compat import SCORER_OPTIONS
 from ..._seeding import seeded
 from ..._typing import Array, Data, Net
-from ..compat import SCORER_OPTIONS
 from ..data.inputs import cast_batch
 from ..tensors import ARRAYS, as_tensor, list_tensors, map_tensors
 

@@ -17,6 +17,8 @@ def restrict_positions(net: Net, rows: Array, n_rows: int) -> None:
     """Restrict a clone's split and sampler to `rows`, or raise if we cannot."""
     if isinstance(net.train_split, ValidSplit):
         net.train_split.cv = restrict_splits(net.train_split.cv, rows, n_rows)
+    if len(rows) == n_rows:
+        return
     if not callable(net.dataset):
         raise ValueError(f"The net's dataset is an instance, {_REMEDY}.")
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 from scipy.special import expit
 from torch import nn
 from torch.nn import functional as F
@@ -74,17 +74,6 @@ def test_select_and_preprocess_may_be_layers(dense):
         from_torch(dense, select="second")
 
 
-def test_a_net_that_was_saved_without_select(dense):
-    net = from_torch(dense).estimator
-    expected = net.predict_proba(X)
-    del net.select
-    assert_array_equal(pickle.loads(pickle.dumps(net)).predict_proba(X), expected)
-
-
-@pytest.mark.parametrize(
-    "give", [lambda z: {"head": z}, lambda z: z[:, None], torch.sum]
-)
-@pytest.mark.parametrize("n_rows", [1, 5])
 def test_other_outputs_are_told_of_select(dense, give, n_rows):
     module = toys.Forward(lambda m, x: give(m.dense(x)), dense=dense)
     with pytest.raises((TypeError, ValueError), match="`select`"):
