@@ -64,7 +64,7 @@ class BaseWrapper(Wrapper, Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
 
     estimator: Any  # an estimator or None, or an ensemble's list
     output: str
-    memory: MemoryLike
+    memory: MemoryLike = None
     random_state: RandomState
 
     # Whether `fit` needs y even around a frozen estimator.
