@@ -12,12 +12,12 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from sklearn.utils import check_scalar
+from sklearn.utils import check_random_state, check_scalar
 
 from .._messages import warn
 from .._model.description import describe
 from .._model.net_proxy import clone_deeply
-from .._seeding import draw_seed
+from .._seeding import as_seed, draw_seed
 from .._steps.chain import Chain
 from .._typing import Array, Data
 from ..exceptions import UnusedSettingWarning
@@ -102,14 +102,14 @@ def refresh_stack(outermost: Layer, data: FitData) -> None:
             "There is no calibrator, PriorShiftClassifier or SelectiveClassifier to "
             "refresh. To move the novelty check to new rows, fit it again."
         )
-    state = _first(layer.random_state for layer in layers)
-    rng = np.random.RandomState(draw_seed(state))
+    state = check_random_state(as_seed(_first(w.random_state for w in layers)))
     data = replace(data, shuffle=_shuffles(layers))
     needs = find_needs(layers, data, lambda: len(outermost._answer_classes))
     if any(X is not data.X for X in inputs):  # the steps do not share one reading
         needs = [need._replace(is_neutral=False) for need in needs]
     active = [i for i, need in enumerate(needs) if not need.stores_rows]
-    plan = plan_frozen([needs[i] for i in active], data, rng)
+    plan = plan_frozen([needs[i] for i in active], data, deepcopy(state))
+    rng = np.random.RandomState(draw_seed(state))
     rows_of = dict(zip(active, plan.steps, strict=True))
     outputs, last = None, plan.steps[-1]
     with restored_on_failure(layers):
@@ -183,7 +183,7 @@ def _peel(outermost: Layer, trainer: Trainer) -> tuple[list[Layer], list[Trainer
 def _shared_data(layers: list[Layer], trainers: list[Trainer]) -> FitData:
     """Merge what was routed to each layer."""
     return replace(
-        trainers[-1].data,
+        trainers[0].data,
         weights=_first(trainer.data.weights for trainer in trainers[::-1]),
         groups=_first(trainer.data.groups for trainer in trainers),
         shuffle=_shuffles(layers),

@@ -25,17 +25,19 @@ class ShrunkTemperature(TemperatureScaling):
         n_rows = count_effective_rows(weights)
         weights = weights * (n_rows / weights.sum())
         gaps = logits.astype(float) - logits[np.arange(len(y)), y][:, None]
-        # Under the prior, this angle is uniform. A grid on it is dense near T = 1.
-        high = np.arctan(_LIMIT / _PRIOR_SCALE)
+        # The grid is even in u = asinh(log T / scale), and so is dense near T = 1. The
+        # prior's density in u is proportional to 1 / cosh(u).
+        high = np.arcsinh(_LIMIT / _PRIOR_SCALE)
         low = -high
         for _ in range(4):  # each round zooms in on where the posterior lies
-            angles = np.linspace(low, high, _GRID)
-            logs = _PRIOR_SCALE * np.tan(angles)
-            fit = np.array([-weights @ logsumexp(gaps / t, 1) for t in np.exp(logs)])
+            grid = np.linspace(low, high, _GRID)
+            logs = _PRIOR_SCALE * np.sinh(grid)
+            losses = [weights @ logsumexp(gaps / t, axis=1) for t in np.exp(logs)]
+            fit = -np.log(np.cosh(grid)) - losses
             likely = np.flatnonzero(fit > fit.max() - 12)
-            if len(likely) > _GRID // 2:
+            if len(likely) > _GRID // 3:
                 break
-            low, high = angles[np.clip([likely[0] - 1, likely[-1] + 1], 0, _GRID - 1)]
+            low, high = grid[np.clip([likely[0] - 1, likely[-1] + 1], 0, _GRID - 1)]
         self.temperature_ = float(np.exp(softmax(fit) @ logs))
         self.smoothing_ = 0.1 / (n_rows + 1)
 

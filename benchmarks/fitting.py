@@ -1,0 +1,100 @@
+"""What wrapping a net costs: in log loss, and in the time of a search."""
+
+import tempfile
+import warnings
+
+import numpy as np
+from common import TABLES, column_encoder, load_table, race, show, use_one_thread
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.metrics import log_loss
+from sklearn.model_selection import GridSearchCV, StratifiedShuffleSplit
+
+from skuncertain import MLPNet, SelectiveClassifier, TemperatureCalibratedClassifier
+
+
+def split(name, seed, n_rows):
+    """Train on `n_rows`, or on two thirds of a smaller table. Test on 4,000 at most."""
+    X, y = load_table(name, seed, n_rows + 4000)
+    n_rows = min(n_rows, max(1000, 2 * len(y) // 3))
+    X = column_encoder().fit(X[:n_rows]).transform(X)
+    is_known = np.isin(y[n_rows:], y[:n_rows])
+    return (X[:n_rows], y[:n_rows]), (X[n_rows:][is_known], y[n_rows:][is_known])
+
+
+def log_loss_ratios():
+    settings = {
+        "default": {},
+        "shrinkage=False": {"shrinkage": False},
+        "cv=0.2": {"cv": 0.2},
+    }
+    table = {}
+    for n_rows in (1000, 4000):
+        ratios = {name: [] for name in settings}
+        for name in TABLES:
+            for seed in range(3):
+                train, (X, y) = split(name, seed, n_rows)
+                net = MLPNet(random_state=seed)
+                bare = net.fit(*train).predict_proba(X)
+                for setting, options in settings.items():
+                    model = TemperatureCalibratedClassifier(
+                        net, random_state=seed, **options
+                    )
+                    proba = model.fit(*train).predict_proba(X)
+                    if "cv" not in options:
+                        assert (proba.argmax(axis=1) == bare.argmax(axis=1)).all()
+                    losses = [
+                        log_loss(y, p, labels=net.classes_) for p in (proba, bare)
+                    ]
+                    ratios[setting].append(losses[0] / losses[1])
+        for setting, values in ratios.items():
+            table[f"{n_rows} rows, {setting}"] = {
+                "mean": np.mean(values),
+                "worst": max(values),
+            }
+    show("Log loss of a temperature around MLPNet, over the bare net's", table)
+
+
+def search_times(name):
+    (X, y), _ = split(name, 0, 4000)
+    net, rates = MLPNet(random_state=0), [0.001, 0.003]
+
+    def search(model, grid):
+        GridSearchCV(model, grid, cv=3, scoring="neg_log_loss").fit(X, y)
+
+    def ours(has_memory):
+        grid = {
+            "estimator__estimator__lr": rates,
+            "estimator__shrinkage": [True, False],
+            "review_fraction": [0.1, 0.2, 0.3],
+        }
+        with tempfile.TemporaryDirectory() as folder:
+            model = SelectiveClassifier(TemperatureCalibratedClassifier(net))
+            search(model.set_params(memory=folder if has_memory else None), grid)
+
+    def peer():
+        holdouts = [
+            StratifiedShuffleSplit(1, test_size=0.2, random_state=s) for s in (0, 1)
+        ]
+        methods = ["sigmoid", "isotonic", "temperature"]
+        grid = {"estimator__lr": rates, "method": methods, "cv": holdouts}
+        search(CalibratedClassifierCV(net), grid)
+
+    runners = {
+        "memory": lambda: ours(True),
+        "no memory": lambda: ours(False),
+        "peer": peer,
+    }
+    times = race(runners, rounds=2)
+    return {key: value / times["peer"] for key, value in times.items()} | {
+        "peer": times["peer"]
+    }
+
+
+if __name__ == "__main__":
+    use_one_thread()
+    warnings.simplefilter("ignore")
+    log_loss_ratios()
+    show(
+        "Time of a search over CalibratedClassifierCV's, and that one's in seconds",
+        {name: search_times(name) for name in ("adult", "magic", "satimage")},
+    )
