@@ -22,11 +22,11 @@ def find_originals(X: Data) -> Array:
     for all rows if shuffling each column separately leaves at least half the repeats.
     """
     table = as_comparable(X)
-    first, which, counts = np.unique(list(map(_key, table)), True, True, True)[1:]
+    first, which, counts = np.unique(_row_keys(table), True, True, True)[1:]
     positions, n_repeats = np.arange(len(table)), len(table) - len(first)
     if n_repeats and all(len(np.unique(c)) < 0.9 * len(first) for c in table.T):
         shuffled = np.random.default_rng(0).permuted(table, axis=0)
-        if len(table) - len(set(map(_key, shuffled))) >= n_repeats / 2:
+        if len(table) - len(set(_row_keys(shuffled))) >= n_repeats / 2:
             return positions
     return np.where(counts[which] > max(20, len(table) / 100), positions, first[which])
 
@@ -49,6 +49,10 @@ def as_comparable(X: Any) -> Array:
         # Take the numbers' bits, since a shared float type would merge long ids.
         return np.hstack([t.view(f"i{t.itemsize}") for t in map(as_comparable, parts)])
     return np.array(list(map(_key, X)))[:, None]
+
+
+def _row_keys(table: Array) -> list[int]:
+    return list(map(hash, map(np.ndarray.tobytes, table)))
 
 
 def _key(value: Data) -> int:

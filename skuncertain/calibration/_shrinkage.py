@@ -6,7 +6,7 @@ heavy tails ignores weak evidence, and still follows strong evidence.
 """
 
 import numpy as np
-from scipy.special import logsumexp, softmax
+from scipy.special import softmax
 
 from .._arrays.validation import count_effective_rows
 from .._typing import Array
@@ -24,7 +24,11 @@ class ShrunkTemperature(TemperatureScaling):
     def _solve(self, logits: Array, y: Array, weights: Array) -> None:
         n_rows = count_effective_rows(weights)
         weights = weights * (n_rows / weights.sum())
-        gaps = logits.astype(float) - logits[np.arange(len(y)), y][:, None]
+        # Classes come first, since NumPy sums over a short last axis slowly.
+        gaps = np.ascontiguousarray(
+            (logits - logits.max(axis=1, keepdims=True)).T, float
+        )
+        true = weights @ gaps[y, np.arange(len(y))]
         # The grid is even in u = asinh(log T / scale), and so is dense near T = 1. The
         # prior's density in u is proportional to 1 / cosh(u).
         high = np.arcsinh(_LIMIT / _PRIOR_SCALE)
@@ -32,7 +36,10 @@ class ShrunkTemperature(TemperatureScaling):
         for _ in range(4):  # each round zooms in on where the posterior lies
             grid = np.linspace(low, high, _GRID)
             logs = _PRIOR_SCALE * np.sinh(grid)
-            losses = [weights @ logsumexp(gaps / t, axis=1) for t in np.exp(logs)]
+            losses = [
+                weights @ np.log(np.exp(gaps / t).sum(axis=0)) - true / t
+                for t in np.exp(logs)
+            ]
             fit = -np.log(np.cosh(grid)) - losses
             likely = np.flatnonzero(fit > fit.max() - 12)
             if len(likely) > _GRID // 3:
