@@ -20,6 +20,7 @@ from .._arrays.logits import (
 from .._arrays.rows import spread_rows
 from .._arrays.validation import check_option, check_weights, count_effective_rows
 from .._fit.bias import describe_bias
+from .._fit.stack import restored_on_failure
 from .._messages import warn
 from .._saved import Saved
 from .._typing import Array, Data
@@ -49,6 +50,8 @@ class BaseScaling(ABC, Saved, ClassifierMixin, BaseEstimator):
     def fit(self, X: Data, y: Data, sample_weight: Data | None = None) -> Self:
         """Learn the calibration from logits of rows that the net did not train on.
 
+        If the call fails or is interrupted, an earlier fit stays as it was.
+
         Parameters
         ----------
         X : array-like of shape (n_samples, n_classes) or (n_samples,)
@@ -65,8 +68,12 @@ class BaseScaling(ABC, Saved, ClassifierMixin, BaseEstimator):
         -------
         self : object
         """
-        if not has_many(y):
+        with restored_on_failure([self]):
+            if has_many(y):
+                return self._fit_many(X, y, sample_weight)
             return self._fit(X, y, sample_weight, slice(None))
+
+    def _fit_many(self, X: Data, y: Data, sample_weight: Data | None) -> Self:
         logits, (y, names) = np.asarray(to_host(X)), as_target(y, self.labels)
         is_multilabel = y.ndim == 2 and logits.shape == y.shape
         if logits.shape == y.shape and is_one_hot(y):
@@ -126,7 +133,6 @@ class BaseScaling(ABC, Saved, ClassifierMixin, BaseEstimator):
     ) -> Self:
         """Fit on all rows, and check the result on the independent ones in `apart`."""
         self._n_labels = 0
-        self.__dict__.pop("classes_", None)  # a fit that fails leaves none behind
         y = as_labels(y)
         X = self._check_logits(X, reset=True)
         check_consistent_length(X, y)
