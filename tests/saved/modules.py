@@ -1,5 +1,6 @@
 """Modules that the saved models name. Their paths and their arithmetic are fixed."""
 
+from skorch.callbacks import Callback
 from torch import nn
 from torch.nn import functional as F
 
@@ -53,6 +54,11 @@ class Binary(nn.Module):
         if self.training:
             hidden = hidden * hidden.new_empty(hidden.shape).bernoulli_(0.9) / 0.9
         return self.last(hidden)
+
+
+class KeepsRows(Callback):
+    def on_train_begin(self, net, X=None, **kwargs):
+        self.rows_ = X
 
 
 def halve(rows):

@@ -29,7 +29,6 @@ from skuncertain import (
     from_torch,
     predict_frame,
 )
-from skuncertain.monitoring import Monitor
 from tests import toys
 from tests.saved import modules
 
@@ -40,7 +39,7 @@ def as_rows(saved):
 
 
 def answers(model, X):
-    if isinstance(model, Monitor):  # it must carry on from where it was
+    if hasattr(model, "alarms_"):  # a monitor must carry on from where it was
         monitor = deepcopy(model).update(X.drop(columns="y"), X["y"], period="later")
         return monitor.history_ | {"alarms": [str(a[:3]) for a in monitor.alarms_]}
     if (proba := model.predict_proba(X)).ndim > 2:
@@ -50,7 +49,9 @@ def answers(model, X):
     if hasattr(model, "sample_proba"):
         found["samples"] = model.sample_proba(X).ravel().tolist()
     if "novelty" in found:
-        found["drift"] = list(drift_test(model, X, alternative="greater"))
+        is_one_sided = skuncertain.__version__ == "0.2.0"
+        options = {} if is_one_sided else {"alternative": "greater"}
+        found["drift"] = list(drift_test(model, X, **options))
     return found
 
 
@@ -74,6 +75,8 @@ def table_models():
 
 
 def monitors():
+    from skuncertain.monitoring import Monitor  # save_more.py also runs under 0.2.0
+
     X, y, _ = toys.raw_table(3300)
     columns = make_column_transformer((OneHotEncoder(), ["job", "owner"]))
     classifier = make_pipeline(columns, LogisticRegression())
@@ -146,12 +149,16 @@ def array_models():
     return models, toys.blobs(20, seed=1)[0] * np.float32(1.5)
 
 
-if __name__ == "__main__":
+def save(stem, *sets):
     cases = {
         name: (model, rows, answers(model, as_rows(rows)))
-        for models, rows in (table_models(), array_models(), many_answers(), monitors())
+        for models, rows in sets
         for name, model in models.items()
     }
-    path = Path(__file__).with_name(f"{skuncertain.__version__}.joblib")
-    with path.open("xb") as file:
+    with Path(__file__).with_name(f"{stem}.joblib").open("xb") as file:
         joblib.dump(cases, file, compress=9)
+
+
+if __name__ == "__main__":
+    sets = table_models(), array_models(), many_answers(), monitors()
+    save(skuncertain.__version__, *sets)
