@@ -96,16 +96,18 @@ def import_optional(module: str, extra: str) -> ModuleType:
 
 def check_groups(groups: Data, n_rows: int) -> Array:
     """Return each row's group, in an array whose values can be sorted."""
-    values = np.asarray(groups.to_list() if hasattr(groups, "to_list") else groups)
+    given = groups.to_list() if hasattr(groups, "to_list") else groups
+    values = np.asarray(given)
     if values.shape not in [(n_rows,), (n_rows, 1)]:
         raise ValueError(
             f"groups must have one value for each of the {n_rows} rows; got shape "
             f"{values.shape}."
         )
-    values = values.ravel()
-    if values.dtype.kind in "fO" and any(map(is_missing, set(values.tolist()))):
+    # NumPy reads a NaN among strings as "nan".
+    cells = np.asarray(given, object).flat if values.dtype.kind in "fOUM" else ()
+    if any(map(is_missing, set(cells))):
         raise ValueError(
             "groups has missing values. Give each of those rows a group of its own, or "
             "the one that it belongs to."
         )
-    return values
+    return values.ravel()
