@@ -57,7 +57,7 @@ def make_holdout(
     if rng is None:
         held = np.argsort(first)[len(first) - n_held :]
     elif y is not None and np.array_equal(y[first][of_row], y):
-        held = stratified_holdout(y[first], fraction, rng)[1]
+        held = stratified_holdout(y[first], max(fraction, n_held / len(first)), rng)[1]
     else:
         held = rng.permutation(len(first))[:n_held]
     is_held = np.isin(of_row, held)
