@@ -101,7 +101,7 @@ def collect(blocks: Iterable[Block], n_rows: int, *reducers: Reducer) -> list[Ar
         results = results or [np.empty((n_rows, *p.shape[1:]), p.dtype) for p in parts]
         stop = start + len(block.log_proba)
         for result, part in zip(results, parts, strict=True):
-            result[start:stop] = part[: n_rows - start]
+            result[start:stop] = part[: max(n_rows - start, 0)]
         start = stop
     if start != n_rows:
         raise ValueError(
