@@ -22,16 +22,18 @@ _CHUNK_ROWS = 2048
 _SHARED_ROWS = 256  # the number of rows on which the members' disagreement is measured
 
 
-def deal_folds(target: Array, origins: Array, n_members: int) -> Array:
+def deal_folds(target: Array, origins: Array, units: Array, n_members: int) -> Array:
     """Assign rows to folds, stratified by class. Member m leaves out fold m.
 
-    Rows with the same value in `origins` are copies, and go to consecutive folds.
+    The rows of a unit share a fold. Other rows with the same value in `origins` were
+    made from one weighted row, and go to consecutive folds.
     """
     shuffled = torch.randperm(len(target), device="cpu").numpy()[origins]
-    order = np.lexsort((shuffled, target))
-    folds = np.empty(len(target), int)
-    folds[order] = np.arange(len(target)) % max(n_members, MIN_FOLDS)
-    return folds
+    first, of_row = np.unique(units, return_index=True, return_inverse=True)[1:]
+    order = np.lexsort((shuffled[first], target[first]))
+    folds = np.empty(len(first), int)
+    folds[order] = np.arange(len(first)) % max(n_members, MIN_FOLDS)
+    return folds[of_row]
 
 
 class OutOfFold(Callback):

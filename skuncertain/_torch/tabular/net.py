@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from numbers import Integral
-from typing import Any, NoReturn, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from skorch.callbacks import Callback
 from skorch.utils import to_tensor
 from torch import Tensor, nn
 
+from ..._arrays.copies import find_originals
 from ..._arrays.labels import check_label_count, encode
 from ..._arrays.rows import (
     count_rows,
@@ -20,7 +21,7 @@ from ..._arrays.rows import (
     take_rows,
     warn_of_unread_names,
 )
-from ..._arrays.validation import check_weights
+from ..._arrays.validation import check_groups, check_weights
 from ..._typing import Array, Data, RandomState
 from ..built_in_net import BuiltInNet, flush_gradient
 from .cut_points import find_cut_points
@@ -118,6 +119,9 @@ class TabularNet(BuiltInNet):
     (8, 4, 2)
     """
 
+    # With metadata routing on, request `groups` by default, as GroupKFold does.
+    __metadata_request__fit: ClassVar = {"groups": True}
+
     def __init__(
         self,
         *,
@@ -153,7 +157,14 @@ class TabularNet(BuiltInNet):
         self.class_weight = class_weight
         self.random_state = random_state
 
-    def fit(self, X: Data, y: Data, sample_weight: Data | None = None) -> Self:
+    def fit(
+        self,
+        X: Data,
+        y: Data,
+        sample_weight: Data | None = None,
+        *,
+        groups: Data | None = None,
+    ) -> Self:
         """Encode the table, and train and calibrate the members.
 
         Parameters
@@ -166,6 +177,9 @@ class TabularNet(BuiltInNet):
         sample_weight : array-like of shape (n_samples,), default=None
             Weights of the rows, such as the counts of an aggregated table. Only their
             ratios matter. A row of weight zero is left out.
+        groups : array-like of shape (n_samples,), default=None
+            No member validates on a group that it trains on. Without groups, that holds
+            for the exact copies of a row, such as those from oversampling.
 
         Returns
         -------
@@ -185,7 +199,8 @@ class TabularNet(BuiltInNet):
             self._learn_classes(y)
             target = encode(y, self.classes_)
             weights = check_weights(sample_weight, len(y))
-            cells, target, weights, folds = self._read(X, target, weights)
+            groups = None if groups is None else check_groups(groups, len(y))
+            cells, target, weights, folds = self._read(X, target, weights, groups)
             table = self._start(cells, target, weights, folds)
             self._run_epochs({"X": table, "fold": folds, "weight": weights}, target)
         self.initialize_optimizer()  # old moments would triple the saved size
@@ -215,7 +230,7 @@ class TabularNet(BuiltInNet):
         )
 
     def _read(
-        self, X: Data, target: Array, weights: Array
+        self, X: Data, target: Array, weights: Array, groups: Array | None
     ) -> tuple[ParsedTable, Array, Array, Array]:
         """Return the parsed rows, their labels, their weights (mean 1) and folds."""
         totals = np.bincount(target, weights, len(self.classes_))
@@ -226,10 +241,17 @@ class TabularNet(BuiltInNet):
         self.encoder_ = CategoryEncoder(schema)
         self.is_categorical_ = schema.is_categorical
         cells = schema.read(schema.split(X))
-        copies = count_copies(cells, target, weights)
+        copies = count_copies(cells, target, weights) if groups is None else None
+        if copies is None:
+            copies = np.ones(len(rows), int)
+            units = find_originals(X) if groups is None else groups[rows]
+        else:
+            units = np.arange(copies.sum())
+        if (units == units[0]).all():  # there would be nothing to validate on
+            units = np.arange(len(units))
         origins = np.repeat(np.arange(len(rows)), copies)
         weights, target = (weights * factors[target] / copies)[origins], target[origins]
-        folds = deal_folds(target, origins, self.n_members)
+        folds = deal_folds(target, origins, units, self.n_members)
         cells = ParsedTable(cells.numbers[origins], cells.words[origins])
         return cells, target, weights / weights.mean(), folds
 

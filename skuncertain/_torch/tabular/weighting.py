@@ -5,9 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ..._arrays.labels import columns_named
-from ..._messages import warn
 from ..._typing import Array
-from ...exceptions import DataWarning
 from .folds import MIN_FOLDS
 from .schema import ParsedTable
 
@@ -35,8 +33,8 @@ def class_factors(by_class: object, labels: Array, totals: Array) -> Array:
     return factors
 
 
-def count_copies(cells: ParsedTable, target: Array, weights: Array) -> Array:
-    """Return how many copies to make of each row: one, unless the table is aggregated.
+def count_copies(cells: ParsedTable, target: Array, weights: Array) -> Array | None:
+    """Return how many copies to make of each row, if the table is aggregated.
 
     In an aggregated table, rows with equal features always have different labels. A
     member would train on one label and be validated on another. Copying a row spreads
@@ -45,19 +43,6 @@ def count_copies(cells: ParsedTable, target: Array, weights: Array) -> Array:
     keys = [hash((row.tobytes(), *words)) for row, words in zip(*cells, strict=True)]
     distinct, ids = np.unique(keys, return_inverse=True)
     pairs = np.unique(np.c_[ids, target], axis=0)
-    _warn_of_oversampling(np.bincount(pairs[:, 1]), np.bincount(target))
     if len(pairs) == len(target) and len(distinct) < 0.9 * len(target):
         return np.rint(weights / weights.min()).clip(max=MIN_FOLDS).astype(int)
-    return np.ones(len(target), int)
-
-
-def _warn_of_oversampling(n_distinct: Array, n_rows: Array) -> None:
-    is_large = n_distinct >= 20  # with fewer distinct rows, repeats are natural
-    shares = n_distinct[is_large] / n_rows[is_large]
-    if np.any(shares < 0.6) and np.any(shares > 0.95):
-        warn(
-            DataWarning,
-            "Many rows of one class are copies, as after oversampling. TabularNet then "
-            "validates on rows that it has trained on, and comes out overconfident. "
-            "Pass each row once, with class_weight or sample_weight.",
-        )
+    return None

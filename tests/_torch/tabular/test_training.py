@@ -96,7 +96,7 @@ def test_adult_as_it_comes_beats_boosting(load):
 @pytest.mark.parametrize("n_members", [2, 8, 11])
 def test_folds_share_out_every_class(n_members):
     target = np.repeat([0, 1, 2], [500, 37, 1])
-    counts = pd.crosstab(deal_folds(target, np.arange(538), n_members), target)
+    counts = pd.crosstab(deal_folds(target, *[np.arange(538)] * 2, n_members), target)
     assert len(counts) == max(n_members, 8)
     assert (counts.max() - counts.min()).max() == 1
 
@@ -204,11 +204,20 @@ def test_a_table_of_counts_is_as_good_as_its_rows(load):
     assert log_loss(new["target"], net.predict_proba(new[counts.columns])) < 0.39
 
 
-def test_oversampling_gives_a_warning():
-    rows = np.repeat(np.arange(400), np.where(y == "late", 3, 1))
-    with pytest.warns(UserWarning, match="oversampling") as caught:
-        toys.tabular_net(max_epochs=1).fit(X.iloc[rows], y[rows])
-    assert caught[0].filename == __file__
+@pytest.mark.parametrize("has_groups", [False, True])
+def test_copies_and_groups_share_a_fold(has_groups, monkeypatch):
+    def deal(*args):
+        dealt.append(deal_folds(*args))
+        return dealt[0]
+
+    dealt = []
+    monkeypatch.setattr(net_module, "deal_folds", deal)
+    rows = np.repeat(np.arange(400), 1 if has_groups else np.where(y == "late", 3, 1))
+    units = rows // 5 if has_groups else rows
+    net = toys.tabular_net(max_epochs=1)
+    net.fit(X.iloc[rows], y[rows], groups=units if has_groups else None)
+    assert pd.Series(dealt[0]).groupby(units).nunique().max() == 1
+    assert len(set(dealt[0])) == 8
 
 
 def test_target_encoding_agrees_with_scikit_learns():
