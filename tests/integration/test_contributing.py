@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from sklearn.datasets import make_classification
+from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 
 from skuncertain import SelectiveClassifier, export, predict_frame
@@ -34,6 +36,21 @@ def test_a_sampler_a_score_and_a_calibrator_nest(guide):
     assert_allclose(frame["runner_up"], np.sort(mean)[:, 1] / usual)
     assert frame["accepted"].equals(frame["runner_up"] <= model.threshold_)
     assert frame["uncertainty"].min() > 0
+
+
+def test_a_score_is_refreshed_with_no_line_added(guide):
+    model = guide["RunnerUpClassifier"](LogisticRegression(), random_state=0)
+    model.fit(X[::2], y[::2]).refresh(X[1::2], y[1::2])
+    runner_up = model.predict_uncertainty(X[1::2], measure="runner_up")
+    assert runner_up.mean() == pytest.approx(1)
+
+
+def test_the_calibrator_leaves_a_promise_its_own_rows(guide):
+    X, y = make_classification(1000, random_state=0)
+    frozen = FrozenEstimator(LogisticRegression().fit(X[:500], y[:500]))
+    calibrated = guide["ShareCalibratedClassifier"](frozen)
+    model = SelectiveClassifier(calibrated, max_error=0.5, random_state=0)
+    assert model.fit(X[500:], y[500:]).evidence_["rows"] == [350]
 
 
 @pytest.mark.slow
