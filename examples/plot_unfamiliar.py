@@ -15,7 +15,9 @@ from skuncertain import NoveltyAwareClassifier, drift_test, predict_frame
 
 X, y = load_digits(return_X_y=True)
 X_train, X_test, y_train, _ = train_test_split(X[y != 4], y[y != 4], random_state=0)
-model = NoveltyAwareClassifier(random_state=0).fit(X_train, y_train)
+# At the default rate of 1%, the one strangest held-out row would set the threshold.
+model = NoveltyAwareClassifier(false_alarm_rate=0.05, random_state=0)
+model.fit(X_train, y_train)
 batches = {"Known digits": X_test, "Fours": X[y == 4], "Too bright": 3 * X_test}
 
 # %%
