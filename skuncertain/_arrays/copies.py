@@ -13,22 +13,52 @@ from .columns import split_columns
 from .containers import is_dataset, to_host
 from .datasets import as_pair
 
+_MAX_CELLS = 32  # enough of a sparse row to tell chance from copying
+
 
 def find_originals(X: Data) -> Array:
     """Return the position of each row's first copy, which may be the row itself.
 
     Equal rows do not count as copies if new rows would often equal them too. That is
-    assumed for a row that occurs over 20 times and makes up over 1% of X. It is assumed
-    for all rows if shuffling each column separately leaves at least half the repeats.
+    assumed for a row that occurs over 20 times and makes up over 1% of X, and for all
+    rows if the columns have so few values that chance explains the repeats.
     """
     table = as_comparable(X)
     first, which, counts = np.unique(_row_keys(table), True, True, True)[1:]
-    positions, n_repeats = np.arange(len(table)), len(table) - len(first)
-    if n_repeats and all(len(np.unique(c)) < 0.9 * len(first) for c in table.T):
-        shuffled = np.random.default_rng(0).permuted(table, axis=0)
-        if len(table) - len(set(_row_keys(shuffled))) >= n_repeats / 2:
-            return positions
+    positions = np.arange(len(table))
+    if len(first) == len(table) or _repeats_by_chance(X, table, counts):
+        return positions
     return np.where(counts[which] > max(20, len(table) / 100), positions, first[which])
+
+
+def _repeats_by_chance(X: Any, table: Array, counts: Array) -> bool:
+    """Tell whether shuffling each column separately leaves half the repeats."""
+    if sparse.issparse(X):
+        table = _undo_one_hot(sparse.csr_array(X))
+    elif (is_set := table != table.min(axis=0)).mean() < 0.5:
+        rows, columns = np.nonzero(is_set)
+        codes = np.unique(table[rows, columns], return_inverse=True)[1]
+        table = _undo_one_hot(sparse.csr_array((codes, (rows, columns)), table.shape))
+    if (
+        table.shape[1] == 1
+    ):  # a column of categories, unless each row was repeated alike
+        return len(getattr(X, "shape", ())) == 2 and counts.min() < counts.max()
+    if any(len(np.unique(column)) >= 0.9 * len(counts) for column in table.T):
+        return False
+    shuffled = np.random.default_rng(0).permuted(table, axis=0)
+    n_repeats = len(table) - len(counts)
+    return len(table) - len(set(_row_keys(shuffled))) >= n_repeats / 2
+
+
+def _undo_one_hot(X: Any) -> Array:
+    """Return a column for each row's first stored cell, one for its second, ..."""
+    X = X.sorted_indices()
+    lengths = np.diff(X.indptr)
+    ranks = np.arange(X.nnz) - np.repeat(X.indptr[:-1], lengths)
+    rows, is_kept = np.repeat(np.arange(len(lengths)), lengths), ranks < _MAX_CELLS
+    table = np.zeros((len(lengths), np.clip(lengths.max(), 1, _MAX_CELLS)), complex)
+    table[rows[is_kept], ranks[is_kept]] = (X.indices + 1 + 1j * X.data)[is_kept]
+    return table
 
 
 def as_comparable(X: Any) -> Array:

@@ -240,7 +240,12 @@ class TemperatureCalibratedClassifier(BaseCalibrated):
             check_option(self.shrinkage, "shrinkage, if not True or False,", ["auto"])
 
     def _keeps_ranks(self, measure: Measure | None, n_classes: int) -> bool:
-        if self.by is not None or measure is None:
+        usual = TemperatureCalibratedClassifier._make_calibrator  # not a subclass's own
+        if (
+            self.by is not None
+            or measure is None
+            or type(self)._make_calibrator != usual
+        ):
             return False
         return n_classes == 2 or not reads_proba(measure)
 

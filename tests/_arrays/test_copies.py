@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_array_equal
+from sklearn.preprocessing import OneHotEncoder, scale
 
 from skuncertain._arrays.copies import find_originals
 
@@ -50,3 +51,18 @@ def test_missing_values_are_equal_and_long_ids_are_not():
 )
 def test_rows_that_are_no_table(X):
     assert_array_equal(find_originals(X), [0, 1, 2, 1])
+
+
+@pytest.mark.parametrize("form", ["codes", "dense", "sparse", "scaled"])
+@pytest.mark.parametrize("sizes", [(300,), (6, 8, 10)])
+def test_categories_repeat_by_chance_in_any_encoding(sizes, form):
+    def encode(codes):
+        X = OneHotEncoder(sparse_output=form == "sparse").fit_transform(codes)
+        return codes if form == "codes" else scale(X) if form == "scaled" else X
+
+    rng = np.random.default_rng(0)
+    assert_array_equal(
+        find_originals(encode(rng.integers(sizes, size=(900, len(sizes))))), range(900)
+    )
+    wide = rng.integers(10, size=(300, 8))
+    assert_array_equal(find_originals(encode(np.r_[wide, wide[:99]]))[300:], range(99))
