@@ -89,7 +89,7 @@ def on_table(name, seed):
         "plain net": MLPNet(),
         "MC dropout": MCDropoutClassifier(),
         "temperature, cv=5": TemperatureCalibratedClassifier(cv=5),
-        "temperature, train_split": TemperatureCalibratedClassifier(cv="train_split"),
+        "temperature, default": TemperatureCalibratedClassifier(),
         "ensemble": DeepEnsembleClassifier(),
         "ensemble, temperature": TemperatureCalibratedClassifier(
             DeepEnsembleClassifier()

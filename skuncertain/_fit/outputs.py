@@ -69,13 +69,7 @@ class Outputs:
         return replace(self, chain=wrapper._extend(self.chain))
 
 
-def remembering(chain: Chain, n_rows: int) -> Chain:
-    """Return a chain for one set of rows, whose source runs on them only once."""
-    chain = chain._replace(source=_Replay(chain.source, n_rows))
-    return chain.then(lambda b: b.with_scores(**{UNTUNED: lambda: b.proba}))
-
-
-class _Replay(Source):
+class Replay(Source):
     """Keeps a source's blocks. It must be given all rows each time, in order."""
 
     def __init__(self, source: Source, n_rows: int) -> None:

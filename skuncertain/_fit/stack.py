@@ -22,7 +22,7 @@ from .._steps.chain import Chain
 from .._typing import Array, Data
 from ..exceptions import UnusedSettingWarning
 from .data import FitData
-from .outputs import Answers, Outputs, read_folds, remembering
+from .outputs import UNTUNED, Answers, Outputs, Replay, read_folds
 from .splits import Need, Plan, hold_out, plan_folds, plan_frozen, plan_training
 from .trainer import Fitted, Trainer
 from .validation import (
@@ -71,6 +71,7 @@ def fit_stack(outermost: Layer, trainer: Trainer) -> None:
     outputs = None
     for i, trainer in reversed(list(enumerate([*trainers, base]))):
         layer, rows = layers[i], plan.steps[i]
+        is_shared = i > 0 and plan.steps[i - 1] is rows
         if outputs is not None:
             predictor = trainer.inspect(Fitted(layers[i + 1], None))
         layer._adopt(predictor, trainer.classes(predictor))
@@ -78,10 +79,12 @@ def fit_stack(outermost: Layer, trainer: Trainer) -> None:
             outputs = outputs.after(layers[i + 1])
         elif rows is None and not is_among_rows:
             part = read_outside(predictor, valid, by)
-            outputs = read(layer, part, data, trained_on, rng, skips_inputs=True)
+            outputs = read(layer, part, data, trained_on, rng, is_shared)
+            chain = outputs.chain._replace(input_steps=(), guard=nullcontext)
+            outputs = replace(outputs, chain=chain)
         else:
             part = data.take(valid if rows is None else rows)
-            outputs = read(layer, part, data, trained_on, rng)
+            outputs = read(layer, part, data, trained_on, rng, is_shared)
         is_trained = not base.template.is_trained
         cross_fit = partial(_cross_fit, layer, trainer, plan, rng)
         layer._fit_step(
@@ -119,7 +122,8 @@ def refresh_stack(outermost: Layer, data: FitData) -> None:
             if outputs is not None and rows is last and inputs[i] is inputs[i + 1]:
                 outputs = outputs.after(layers[i + 1])
             else:
-                outputs, last = read(layer, whole.take(rows), whole, rows, rng), rows
+                outputs = read(layer, whole.take(rows), whole, rows, rng, i > 0)
+                last = rows
             if i in rows_of:
                 layer._check_params(describe(layer._templates()[0]))
                 layer._fit_step(outputs)
@@ -142,14 +146,19 @@ def read(
     whole: FitData,
     trained_on: Array,
     rng: np.random.RandomState,
-    skips_inputs: bool = False,
+    is_shared: bool,
 ) -> Outputs:
-    """Return what the fitted estimator in a layer says about some rows."""
+    """Return what the fitted estimator in a layer says about some rows.
+
+    If they are shared with the next layer, the estimator runs on them only once.
+    """
     classes = layer._answer_classes
     chain: Chain = layer._inner_chain(layer._predictor(), classes)
-    if skips_inputs:
-        chain = chain._replace(input_steps=(), guard=nullcontext)
-    chain = remembering(chain, len(part))
+    if is_shared:
+        chain = chain._replace(source=Replay(chain.source, len(part)))
+    chain = chain.then(
+        lambda block: block.with_scores(**{UNTUNED: lambda: block.proba})
+    )
     return Outputs(part, chain, classes, layer._task, rng, whole, trained_on)
 
 

@@ -68,6 +68,7 @@ def test_members_keep_their_own_checkpoints(tmp_path):
     ],
 )
 @pytest.mark.parametrize("how", ["dirname", "absolute", "set_params"])
+@pytest.mark.filterwarnings("ignore:.*mean probability")  # the nets train badly
 def test_the_files_left_are_the_final_nets(tmp_path, wrap, how, monkeypatch):
     monkeypatch.chdir(tmp_path)
     net = saving(tmp_path if how == "dirname" else "")
