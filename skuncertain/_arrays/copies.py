@@ -33,9 +33,12 @@ def find_originals(X: Data) -> Array:
 
 def _repeats_by_chance(X: Any, table: Array, counts: Array) -> bool:
     """Tell whether shuffling each column separately leaves half the repeats."""
+    few = table[:: len(table) // 100 + 1]
+    if (few != few.min(axis=0)).sum(axis=1).mean() > 2 * _MAX_CELLS:
+        return False  # such as images, which are never equal by chance
     if sparse.issparse(X):
         table = _undo_one_hot(sparse.csr_array(X))
-    elif (is_set := table != table.min(axis=0)).mean() < 0.5:
+    elif table.shape[1] > 3 and (is_set := table != table.min(axis=0)).mean() < 0.5:
         rows, columns = np.nonzero(is_set)
         codes = np.unique(table[rows, columns], return_inverse=True)[1]
         table = _undo_one_hot(sparse.csr_array((codes, (rows, columns)), table.shape))

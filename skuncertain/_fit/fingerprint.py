@@ -11,10 +11,11 @@ import os
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from importlib import import_module
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ _LIBRARIES = tuple(
         os.path.dirname(os.path.dirname(__file__)),
     )
 )
+WEIGHTS = " weights"  # ends the name of a variable that holds a torch module
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, type(...))
 _CODE = (type, FunctionType, ModuleType)
 _METHODS = (*_CODE, staticmethod, classmethod, property)
@@ -61,6 +63,7 @@ class Fingerprint:
     def __init__(self, value: object) -> None:
         self.code: dict[str, Any] = {}
         self._names: dict[int, str] = {}
+        self._held_code: dict[str, str] = {}  # digests of the code that variables hold
         self._unread: list[Any] = []
         self._reads_items = True
         self.digest = self._of((self._of(value), *self._read_code()))
@@ -68,16 +71,26 @@ class Fingerprint:
 
     def read_variables(self) -> dict[str, str]:
         """Return the digest of each variable as it is now, and of any code in it."""
-        digests, n_read = {}, 0
+        digests, n_read = dict[str, str](), 0
         while n_read < len(self.code):
             owner, code = list(self.code.items())[n_read]
             n_read += 1
             for name, value in sorted(_held_by(code).items()):
                 if not isinstance(value, _METHODS):
-                    digests[f"{owner} {name}"] = type(value).__name__
-                    with suppress(Exception):  # a lock or an open file has no value
-                        digests[f"{owner} {name}"] = self._of(value)
-            digests |= dict(self._read_code())
+                    digests |= self._by_part(f"{owner} {name}", value)
+            self._held_code |= dict(self._read_code())
+        return digests | self._held_code
+
+    def _by_part(self, name: str, value: object, depth: int = 3) -> dict[str, str]:
+        """Digest each entry of a dict or an object apart: one may be a counter."""
+        if is_instance(value, "torch.nn", "Module"):
+            return {name + WEIGHTS: self._of(value)}
+        parts = value if isinstance(value, dict) else _attributes_of(value)
+        if parts is None or not depth:
+            return {name: self._of(value)}
+        digests = {name: self._of(type(value))}
+        for key, part in list(parts.items()):
+            digests |= self._by_part(f"{name} {self._of(key)}", part, depth - 1)
         return digests
 
     def _read_code(self) -> Iterator[tuple[str, str]]:
@@ -212,7 +225,25 @@ def _reduced(value: Any) -> tuple:
     if is_instance(value, "skorch.net", "NeuralNet"):  # it would pickle its module
         return type(value), vars(value)
     reducer = copyreg.dispatch_table.get(type(value))
-    parts = reducer(value) if reducer else value.__reduce_ex__(4)
-    if isinstance(parts, str):
-        return type(value), parts
+    try:
+        parts = reducer(value) if reducer else value.__reduce_ex__(4)
+    except Exception:  # a lock, an open file, or a compiled function
+        parts = ""
+    if isinstance(parts, str):  # pickle would store only a name, or nothing
+        held = (
+            dict(value)
+            if isinstance(value, Mapping)
+            else getattr(value, "__dict__", None)
+        )
+        return type(value), parts, held, getattr(value, "code", None)
     return tuple(tuple(p) if isinstance(p, Iterator) else p for p in parts)
+
+
+def _attributes_of(value: Any) -> dict[str, object] | None:
+    """Return the attributes of a plain object of the user's, or of a namespace."""
+    kind = type(value)
+    is_own = kind.__bases__ == (object,) and not _library_name(kind)
+    is_plain = is_own or kind in (SimpleNamespace, Namespace)
+    return (
+        getattr(value, "__dict__", None) if is_plain and not is_dataset(value) else None
+    )

@@ -9,12 +9,10 @@ from joblib import Memory
 from sklearn import get_config
 from sklearn.utils.validation import check_memory
 
-from .._messages import warn
 from .._model.description import Description
 from .._model.pickling import dump_nets, load_nets
 from .._seeding import seeded
-from ..exceptions import UnusedSettingWarning
-from .fingerprint import Fingerprint
+from .fingerprint import WEIGHTS, Fingerprint
 
 T = TypeVar("T")
 
@@ -38,16 +36,8 @@ def remember(
         if (start := starting_point(net)) is None:
             return train()
         job += (start,)
-    try:
-        with seeded(0):  # a Dataset may draw random numbers
-            before = Fingerprint(job)
-    except Exception as error:
-        warn(
-            UnusedSettingWarning,
-            "memory is not used, because the estimator's code or settings hold a value "
-            f"that cannot be compared with a stored one: {error}",
-        )
-        return train()
+    with seeded(0):  # a Dataset may draw random numbers
+        before = Fingerprint(job)
     code, once = dict(before.code), cache(train)
 
     # Variables that training itself changes, such as a log, say nothing of its result.
@@ -55,9 +45,8 @@ def remember(
         once()
         with seeded(0):
             after = before.read_variables()
-        return [
-            name for name, old in before.variables.items() if after.get(name) != old
-        ]
+        changed = {name for name, _ in after.items() ^ before.variables.items()}
+        return [name for name in changed if not name.endswith(WEIGHTS)]
 
     stored = memory.cache(_stored, ignore=["make"])
     changed = stored(before.digest, find_changed)

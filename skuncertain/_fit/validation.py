@@ -6,10 +6,13 @@ from itertools import pairwise
 from typing import NoReturn
 
 import numpy as np
+from scipy import sparse
 from sklearn.base import clone
 
 from .._arrays.answers import refuse_many
-from .._arrays.labels import as_labels
+from .._arrays.containers import is_dataset
+from .._arrays.copies import as_comparable
+from .._arrays.labels import as_labels, distinct, encode
 from .._arrays.rows import dataset_targets, spread_rows, take_rows
 from .._model.description import Description
 from .._model.predictor import Predictor
@@ -21,7 +24,7 @@ _REMEDY = 'Use cv="auto".'
 
 
 def will_validate(template: Description, data: FitData, rows: Array, by: bool) -> bool:
-    """Tell whether training on `rows` will leave the net with validation rows.
+    """Tell whether training on `rows` will leave validation rows that can serve.
 
     `by` says whether a step needs to find subgroups among them.
     """
@@ -32,13 +35,40 @@ def will_validate(template: Description, data: FitData, rows: Array, by: bool) -
         return False
     from .._torch.training.validation import try_split
 
-    valid = try_split(leaf.final, data.y[rows])
-    if valid is None:
+    valid = try_split(leaf.final, data.y[rows], 0)
+    if valid is None or len(valid) < min(len(rows) / 20, 200):
         return False
     if not isinstance(valid, np.ndarray):  # rows of its own have only inputs and labels
         has_more = by or data.weights is not None or data.groups is not None
         return not (has_more or data.y.ndim > 1 or _transforms_inside(template))
-    return True
+    # skorch's default split takes the first rows, which are no fair sample if sorted.
+    is_fixed = np.array_equal(valid, try_split(leaf.final, data.y[rows], 1))
+    return not (is_fixed and data.shuffle and _stand_out(data, rows, valid))
+
+
+def _stand_out(data: FitData, rows: Array, valid: Array) -> bool:
+    """Tell whether some of the rows differ from the rest, in their labels or a column.
+
+    It is a Kolmogorov-Smirnov test of each, with a level of 0.001 for them all.
+    """
+    first = np.sort(np.unique(data.units[rows], return_index=True)[1])
+    few = first[spread_rows(len(first), 2000)]
+    X, y = take_rows(data.X, rows[few]), data.y[rows[few]]
+    if sparse.issparse(X):
+        X = sparse.csr_array(X)[:, :200].toarray()
+    table = np.zeros((len(few), 0)) if is_dataset(X) else as_comparable(X)
+    columns = [*table[:, spread_rows(table.shape[1], 200)].T]
+    columns += (
+        [encode(y, distinct(y))] if y.ndim == 1 else [*y.reshape(len(y), -1).T[:200]]
+    )
+    is_valid = np.isin(few, valid)
+    n, m = is_valid.sum(), np.sum(~is_valid)
+    if not (n and m):
+        return True
+    steps = np.where(is_valid, 1 / n, -1 / m)
+    gaps = (np.bincount(np.unique(c, return_inverse=True)[1], steps) for c in columns)
+    distance = max(np.abs(gap.cumsum()).max() for gap in gaps)
+    return distance**2 * n * m / (n + m) > np.log(2000 * len(columns)) / 2
 
 
 def check_train_split(template: Description, data: FitData) -> None:
@@ -49,10 +79,13 @@ def check_train_split(template: Description, data: FitData) -> None:
         raise ValueError(
             f"cv='train_split' needs a net whose callbacks are not disabled. {_REMEDY}"
         )
-    if learns_from_labels(template, data.X, np.arange(len(data))):
+    rows = np.arange(len(data))
+    if learns_from_labels(template, data.X, rows) and _steps_fit(
+        template, data.X, rows, data.y
+    ):
         raise ValueError(
             "cv='train_split' needs rows whose labels nothing has learnt, but a step "
-            f"before the net learns from y, or changes the rows. {_REMEDY}"
+            f"before the net learns from y. {_REMEDY}"
         )
 
 
@@ -95,13 +128,18 @@ def learns_from_labels(template: Description, X: Data, rows: Array) -> bool:
 
     Tags do not tell: `SelectKBest` declares no need of y, nor do users' own steps.
     """
+    return not _steps_fit(template, X, rows, None)
+
+
+def _steps_fit(template: Description, X: Data, rows: Array, y: Array | None) -> bool:
     steps = [step for part in template.nested for step in part.first_steps]
     if not steps:
-        return False
-    X = take_rows(X, rows[spread_rows(len(rows), 1000)])
+        return True
+    rows = rows[spread_rows(len(rows), 1000)]
+    X, labels = take_rows(X, rows), object() if y is None else y[rows]
     with suppress(Exception), seeded(0), warnings.catch_warnings(action="ignore"):
         for step in map(clone, steps):
-            step.fit(X, object())
+            step.fit(X, labels)
             X = step.transform(X)
-        return False
-    return True
+        return True
+    return False

@@ -1,9 +1,11 @@
 """`memory` finds a net again only if everything that shaped it is the same."""
 
+import functools
 import importlib
 import subprocess
 import sys
 import textwrap
+from types import SimpleNamespace
 
 import joblib
 import numpy as np
@@ -160,6 +162,30 @@ def test_a_global_that_the_module_reads_counts(tmp_path, fits, monkeypatch):
     monkeypatch.setitem(SETTINGS, "slope", 2.0)
     model.fit(X, y).fit(X, y)
     assert len(fits) == 2
+
+
+@pytest.mark.parametrize("kind", ["cached", "beside a file", "beside a counter"])
+def test_a_setting_counts_wherever_it_lies(kind, tmp_path, fits):
+    def make(slope):
+        config = SimpleNamespace(slope=slope, log=sys.stderr, steps=0)
+        cached = functools.cache((lambda: 1) if slope == 1 else (lambda: 2))
+
+        def count():
+            config.steps += 1
+            return config.slope
+
+        read = {"cached": cached, "beside a file": lambda: config.slope}.get(
+            kind, count
+        )
+        return type(
+            "Net",
+            (toys.Dense,),
+            {"forward": lambda m, X: toys.Dense.forward(m, X) * read()},
+        )
+
+    for slope, n_fits in [(1, 1), (1, 1), (2, 2)]:
+        MCDropoutClassifier(logged(make(slope)), memory=tmp_path).fit(X, y)
+        assert len(fits) == n_fits
 
 
 SOURCE = """

@@ -14,6 +14,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import GridSearchCV, GroupKFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
+from skorch import NeuralNetClassifier
 from skorch.callbacks import Callback, Checkpoint, EarlyStopping
 from skorch.dataset import Dataset, ValidSplit
 from skorch.helper import predefined_split
@@ -150,6 +151,43 @@ def test_a_step_that_learns_from_y_never_sees_the_held_out_rows(is_inside, given
 def test_a_step_that_does_not_costs_no_rows():
     net = make_pipeline(StandardScaler(), logged(train_split=ValidSplit(5)))
     assert Temperature(net).fit(X, y).estimator_[0].n_samples_seen_ == 1000
+
+
+@pytest.mark.parametrize(
+    ("order", "split"),
+    [
+        (np.argsort(X[:, 3]), ValidSplit(5, stratified=True)),
+        (np.argsort(np.abs(X[:, 3])), ValidSplit(5, stratified=True)),
+        (np.argsort(y, kind="stable"), ValidSplit(5)),
+        (np.arange(1000), ValidSplit(0.01)),
+    ],
+)
+def test_validation_rows_that_are_no_fair_sample_are_not_used(
+    order, split, fits, given
+):
+    Review(logged(train_split=split)).fit(X[order], y[order])
+    assert len(given[Review]) == 200
+    assert given[Review] == ALL - set.union(*fits[0])
+
+
+def test_nor_are_rows_that_a_later_stage_trains_on(fits, given):
+    class TwoStages(NeuralNetClassifier):
+        def fit(self, X, y):
+            super().fit(X, y).train_split = None
+            return self.partial_fit(X, y)
+
+    net = TwoStages(toys.Dense, criterion=torch.nn.CrossEntropyLoss, verbose=0)
+    Review(net.set_params(max_epochs=1, callbacks=[Log()])).fit(X, y)
+    assert given[Review] == ALL - set.union(*fits[-1])
+
+
+def test_groups_reach_a_wrapper_behind_a_pipeline(fits, given):
+    groups = np.arange(1000) // 5
+    inner = make_pipeline(FunctionTransformer(), Temperature(Logistic()))
+    Review(inner).fit(X, y, groups=groups)
+    group_of = dict(zip(X[:, 0].tolist(), groups, strict=True))
+    sides = fits[0][0], given[Temperature], given[Review]
+    assert sum(len({group_of[row] for row in side}) for side in sides) == 200
 
 
 def test_a_search_never_sees_the_held_out_rows(fits, given):

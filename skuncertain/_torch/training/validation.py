@@ -42,6 +42,7 @@ class SplitGuard(Callback):
         return self
 
     def on_train_begin(self, net: Net, y: Any = None, **kwargs: Any) -> None:
+        self.splits_.append(None)
         self.is_new_ = y is not None and len(y) == len(self.units)
         if self.is_new_:
             vars(net)[_SPLIT] = partial(self._split, net, getattr(net, _SPLIT))
@@ -70,9 +71,9 @@ class SplitGuard(Callback):
         train, valid = datasets["dataset_train"], datasets["dataset_valid"]
         if (split := _positions(train, valid)) is not None:
             is_whole = not np.isin(self.units[split[1]], self.units[split[0]]).any()
-            self.splits_.append(split[1] if is_whole else None)
+            self.splits_[-1] = split[1] if is_whole else None
         elif valid is not None and self.is_needed:
-            self.splits_.append(_without_copies(valid, train))
+            self.splits_[-1] = _without_copies(valid, train)
 
 
 def _positions(train: Any, valid: Any) -> Split | None:
@@ -117,20 +118,21 @@ def remove_guard(net: Any, name: str) -> Any:
                 vars(net)[attribute] = rest or (
                     None if attribute == "callbacks" else []
                 )
-    if not splits or splits[0] is None or len(splits[0]) < 2:
+    # A net's own `fit` may train in stages, which must all leave out the same rows.
+    if not splits or any(split is None for split in splits) or len(splits[0]) < 2:
         return None
-    if isinstance(splits[0], np.ndarray):  # a net's own `fit` may train in stages
+    if isinstance(splits[0], np.ndarray):
         return splits[0] if all(np.array_equal(splits[0], s) for s in splits) else None
     return splits[0]
 
 
-def try_split(net: Net, y: Array) -> Any:
+def try_split(net: Net, y: Array, seed: int) -> Any:
     """Return what the net's split holds out of blank rows with these labels, if any."""
     if not net.train_split or net.callbacks == "disable":
         return None
     target = encode(y, distinct(y)) if y.ndim == 1 else np.zeros(len(y), int)
     rows = Dataset(np.arange(len(y), dtype=np.float32)[:, None], target)
-    with suppress(Exception), seeded(0), warnings.catch_warnings(action="ignore"):
+    with suppress(Exception), seeded(seed), warnings.catch_warnings(action="ignore"):
         train, valid = net.train_split(rows, target)
         if valid is not train and len(valid) > 1:
             split = _positions(train, valid)
