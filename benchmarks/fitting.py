@@ -54,9 +54,9 @@ def log_loss_ratios():
     show("Log loss of a temperature around MLPNet, over the bare net's", table)
 
 
-def search_times(name):
+def search_times(name, net):
     (X, y), _ = split(name, 0, 4000)
-    net, rates = MLPNet(random_state=0), [0.001, 0.003]
+    rates = [0.001, 0.003]
 
     def search(model, grid):
         GridSearchCV(model, grid, cv=3, scoring="neg_log_loss").fit(X, y)
@@ -81,10 +81,11 @@ def search_times(name):
 
     runners = {
         "memory": lambda: ours(True),
+        "its nets alone": lambda: search(net, {"lr": rates}),
         "no memory": lambda: ours(False),
         "peer": peer,
     }
-    times = race(runners, rounds=2)
+    times = race(runners, rounds=1)
     return {key: value / times["peer"] for key, value in times.items()} | {
         "peer": times["peer"]
     }
@@ -94,7 +95,17 @@ if __name__ == "__main__":
     use_one_thread()
     warnings.simplefilter("ignore")
     log_loss_ratios()
+    nets = {
+        "stops early": MLPNet(random_state=0),
+        "40 epochs": MLPNet(
+            max_epochs=40, callbacks__stop__patience=40, random_state=0
+        ),
+    }
     show(
         "Time of a search over CalibratedClassifierCV's, and that one's in seconds",
-        {name: search_times(name) for name in ("adult", "magic", "satimage")},
+        {
+            f"{name}, {kind}": search_times(name, net)
+            for name in ("adult", "magic")
+            for kind, net in nets.items()
+        },
     )

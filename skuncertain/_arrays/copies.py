@@ -42,10 +42,11 @@ def _repeats_by_chance(X: Any, table: Array, counts: Array) -> bool:
         rows, columns = np.nonzero(is_set)
         codes = np.unique(table[rows, columns], return_inverse=True)[1]
         table = _undo_one_hot(sparse.csr_array((codes, (rows, columns)), table.shape))
-    if (
-        table.shape[1] == 1
-    ):  # a column of categories, unless each row was repeated alike
-        return len(getattr(X, "shape", ())) == 2 and counts.min() < counts.max()
+    if table.shape[1] == 1:  # categories, unless it has fractions or is repeated evenly
+        is_column = len(getattr(X, "shape", ())) == 2
+        values = np.asarray(to_host(X))
+        has_fractions = values.dtype.kind == "f" and (values % 1 > 0).any()
+        return is_column and not has_fractions and counts.min() < counts.max()
     if any(len(np.unique(column)) >= 0.9 * len(counts) for column in table.T):
         return False
     shuffled = np.random.default_rng(0).permuted(table, axis=0)

@@ -74,6 +74,10 @@ def test_select_and_preprocess_may_be_layers(dense):
         from_torch(dense, select="second")
 
 
+@pytest.mark.parametrize(
+    "give", [lambda z: {"head": z}, lambda z: z[:, None], torch.sum]
+)
+@pytest.mark.parametrize("n_rows", [1, 5])
 def test_other_outputs_are_told_of_select(dense, give, n_rows):
     module = toys.Forward(lambda m, x: give(m.dense(x)), dense=dense)
     with pytest.raises((TypeError, ValueError), match="`select`"):
