@@ -36,6 +36,7 @@ def _repeats_by_chance(X: Any, table: Array, counts: Array) -> bool:
     few = table[:: len(table) // 100 + 1]
     if (few != few.min(axis=0)).sum(axis=1).mean() > 2 * _MAX_CELLS:
         return False  # such as images, which are never equal by chance
+    is_column = table.shape[1] == 1
     if sparse.issparse(X):
         table = _undo_one_hot(sparse.csr_array(X))
     elif table.shape[1] > 3 and (is_set := table != table.min(axis=0)).mean() < 0.5:
@@ -43,10 +44,10 @@ def _repeats_by_chance(X: Any, table: Array, counts: Array) -> bool:
         codes = np.unique(table[rows, columns], return_inverse=True)[1]
         table = _undo_one_hot(sparse.csr_array((codes, (rows, columns)), table.shape))
     if table.shape[1] == 1:  # categories, unless it has fractions or is repeated evenly
-        is_column = len(getattr(X, "shape", ())) == 2
+        if len(getattr(X, "shape", ())) != 2 or counts.min() == counts.max():
+            return False
         values = np.asarray(to_host(X))
-        has_fractions = values.dtype.kind == "f" and (values % 1 > 0).any()
-        return is_column and not has_fractions and counts.min() < counts.max()
+        return not (is_column and values.dtype.kind == "f" and (values % 1 > 0).any())
     if any(len(np.unique(column)) >= 0.9 * len(counts) for column in table.T):
         return False
     shuffled = np.random.default_rng(0).permuted(table, axis=0)
