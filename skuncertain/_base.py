@@ -3,6 +3,8 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache, partial
+from importlib import import_module
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -22,19 +24,12 @@ from ._arrays.rows import (
     dataset_targets,
     has_fitted_columns,
     is_table,
-    warn_of_unread_names,
 )
-from ._arrays.validation import (
-    THRESHOLD_ADVICE,
-    check_groups,
-    check_option,
-    check_weights,
-)
+from ._arrays.validation import check_groups, check_option, check_weights
 from ._fit.data import FitData
 from ._fit.memory import as_memory
 from ._fit.stack import restored_on_failure
 from ._fit.trainer import Trainer
-from ._messages import warn
 from ._model.description import Description, Wrapper, describe, is_search
 from ._model.inspection import refuse_module
 from ._model.predictor import Predictor
@@ -45,8 +40,7 @@ from ._steps.answers import share_wrong
 from ._steps.block import Reducer, samples_by_row, score_named
 from ._steps.chain import Chain, InputStep
 from ._steps.measures import reducer_of
-from ._typing import Array, Data, Estimator, Measure, MemoryLike, RandomState
-from .exceptions import NetWarning, UnusedSettingWarning
+from ._typing import Array, Data, Estimator, Measure, MemoryLike, Net, RandomState
 
 NESTING_ORDER = (
     "Nest in the order net -> sample -> calibrate -> shift priors -> screen for "
@@ -111,9 +105,8 @@ class BaseWrapper(Wrapper, Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
             Labels. Optional if X is a Dataset that holds them. Around a frozen
             estimator, only a calibrator and a `SelectiveClassifier` need them.
         sample_weight : array-like of shape (n_samples,), default=None
-            Weights for the calibration, and for the estimator if it takes them, as
-            `TabularNet` does. A plain skorch net does not, which gives a warning.
-            Thresholds count every row once.
+            Weights for the training and the calibration. A net's criterion needs a
+            `reduction` to take them. Thresholds count each row once, unless it has 0.
         groups : array-like of shape (n_samples,), default=None
             The rows of a group stay on one side of every split, the net's own included.
             Without groups, so do exact copies of a row. A splitter receives them.
@@ -143,14 +136,13 @@ class BaseWrapper(Wrapper, Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
             self.__dict__.pop(name, None)
         if is_table(X):
             validate_data(self, X, skip_check_array=True)
-            warn_of_unread_names(X, self)
         weights, groups = params.pop("sample_weight", None), params.pop("groups", None)
         is_optional = template.is_trained and not self._needs_labels
         data = self._check_data(template, X, y, weights, groups, is_optional)
         if len(templates) == 1:  # an ensemble of a list routes to each member itself
             weights = data.weights
             params = route(self, template, params, sample_weight=weights, groups=groups)
-            check_weighted_fit(template, data.y, weights, params)
+            check_weighted_fit(template, data.y, weights)
         seed, memory = as_seed(self.random_state), as_memory(self.memory)
         trainer = Trainer(
             template, data, params, seed, self.output, self._refuses_many(), memory
@@ -165,9 +157,9 @@ class BaseWrapper(Wrapper, Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
         """Keep the trained estimator, and how to read it."""
         if not self._has_members:
             self.estimator_ = predictor.description.model
-        _, self._column_labels, self.output_, self._source, self._names, self._task = (
-            predictor
-        )
+        self._column_labels, self.output_, self._source = predictor[1:4]
+        self._names, self._task, self._offsets = predictor[4:]
+        self._weights: list[Array] = []
         labels = predictor.task and predictor.task.labels
         self.classes_ = classes if labels is None else labels
 
@@ -194,17 +186,30 @@ class BaseWrapper(Wrapper, Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
                 f"output={self.output!r} describes a net's module, but the estimator "
                 f"is a {type(final).__name__}. Set it on the wrapper next to the net."
             )
-        if template.has_threshold:
-            warn(
-                UnusedSettingWarning,
-                "The estimator's decision threshold is not used: the wrapper predicts "
-                f"the most probable class. {THRESHOLD_ADVICE}",
-            )
-        if describe(template.last_step).is_trained and not template.is_trained:
-            warn(
-                NetWarning,
-                "The pipeline's last step is frozen, but the steps before it will be "
-                "fitted again, and so change its input. Freeze the whole pipeline.",
+        for net in (net for net in template.nets if net.initialized_):
+            from ._torch.training.checkpoints import keeps_weights
+
+            is_kept = keeps_weights(net)
+            if is_kept and net.history and not self._is_sampler:
+                raise ValueError(
+                    "The net is already trained, and its clone would keep those "
+                    "weights, so it may have seen the rows that are held out. Wrap it "
+                    "in FrozenEstimator, and fit on new rows. If all rows are new to "
+                    "it and it should train further, pass sklearn.base.clone(net)."
+                )
+            if net.warm_start and not is_kept:
+                raise ValueError(
+                    "The net has warm_start=True, but a wrapper trains a fresh clone, "
+                    "so its weights would be lost. Wrap it in FrozenEstimator to keep "
+                    "them, or set warm_start=False to train from the start."
+                )
+        if template.refits_steps and any(
+            part.is_frozen for part in describe(template.last_step).nested
+        ):
+            raise ValueError(
+                "The pipeline ends in a frozen model, but the steps before it would be "
+                "fitted again, and so change its input. Freeze the whole fitted "
+                "pipeline, or each of its steps."
             )
 
     def _check_data(
@@ -243,7 +248,9 @@ class BaseWrapper(Wrapper, Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
             )
 
     def predict(self, X: Data) -> Array:
-        """Return each row's most probable label, or its least costly under `costs`.
+        """Return each row's label: as a rule, the most probable one.
+
+        The estimator's own threshold or class weights, and review's `costs`, move it.
 
         Parameters
         ----------
@@ -355,7 +362,23 @@ class BaseWrapper(Wrapper, Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
 
     def _chain(self) -> Chain:
         self._check_fitted()
-        return self._extend(self._inner_chain(self._predictor(), self._answer_classes))
+        chain = self._extend(self._inner_chain(self._predictor(), self._answer_classes))
+        if not self._weights:
+            return chain
+        check = partial(self._check_weights, chain.nets)
+        return chain._replace(checks=(*chain.checks, check))
+
+    def _note_weights(self, nets: tuple[Net, ...]) -> None:
+        """Keep a sample of the weights of the nets whose outputs were learnt from."""
+        self._weights = [_weights_module().sample_weights(net) for net in nets]
+
+    def _check_weights(self, nets: tuple[Net, ...]) -> None:
+        if not all(map(_weights_module().has_weights, nets, self._weights)):
+            raise ValueError(
+                f"The net's weights have changed since {type(self).__name__} was "
+                "fitted, so what it learnt no longer holds. Fit it again. To go on "
+                "training a net that a wrapper holds, give the wrapper a deep copy."
+            )
 
     def _inner_chain(self, predictor: Predictor, classes: Array) -> Chain:
         """Return an inner model's chain, with a check that X has the fitted columns."""
@@ -389,7 +412,7 @@ class BaseWrapper(Wrapper, Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
         """Return the predictor of the fitted estimator, or of the first of several."""
         inner = describe(self._members()[0])
         reading = self._column_labels, self.output_, self._source, self._names
-        return Predictor(inner, *reading, self._task)
+        return Predictor(inner, *reading, self._task, self._offsets)
 
     def _check_fitted(self) -> None:
         if not self.__sklearn_is_fitted__():  # quicker than check_is_fitted alone
@@ -446,3 +469,9 @@ class BaseWrapper(Wrapper, Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
             if not self._refuses_many() and leaf.is_net and not leaf.is_plain_net:
                 tags.classifier_tags = get_tags(leaf.final).classifier_tags
         return tags
+
+
+@cache
+def _weights_module() -> Any:
+    """Import it when a net needs it, since it imports torch."""
+    return import_module("._torch.isolation.weights", __package__)

@@ -21,7 +21,7 @@ def from_torch(
     module: object,
     *,
     classes: Data | None = None,
-    output: str = "logits",
+    output: str = "auto",
     preprocess: Callable[[Data], Any] | None = None,
     select: Callable[[Any], Any] | None = None,
     task: str = "auto",
@@ -41,8 +41,9 @@ def from_torch(
     classes : array-like of shape (n_classes,), default=None
         The label of each output. The default is 0, 1, 2, ..., or a Hugging Face
         model's `id2label` if `select` is not given.
-    output : {"logits", "proba", "log_proba"}, default="logits"
-        What the module, or `select`, returns.
+    output : {"auto", "logits", "proba", "log_proba"}, default="auto"
+        What the module, or `select`, returns. "auto" means logits, unless it ends in a
+        softmax or a sigmoid.
     preprocess : callable, default=None
         Turns a batch of raw rows, such as a list of strings, into the module's input:
         a tensor, an array or lists of numbers, or a dict of these.
@@ -75,7 +76,7 @@ def from_torch(
     """
     from ._torch.adapters import adapt
 
-    check_option(output, "output", OUTPUTS)
+    check_option(output, "output", ["auto", *OUTPUTS])
     check_scalar(batch_size, "batch_size", Integral, min_val=1)
     for name, function in {"preprocess": preprocess, "select": select}.items():
         if not (function is None or callable(function)):

@@ -21,7 +21,7 @@ from ._predict import predict_all, predict_uncertainty
 from ._seeding import draw_seed, seeded_in_parallel
 from ._typing import Array, Data, Estimator, Measure, RandomState
 from .exceptions import NetWarning
-from .shift._features import FeatureMap, iter_leaves
+from .shift._features import FeatureMap
 
 _CANDIDATES_PER_LABEL = 10
 _CHUNK_ROWS = 2**11
@@ -99,7 +99,7 @@ def select_to_label(
     # same values after the pipeline's transformers.
     views: list[View] = [np.asarray, lambda rows: take_rows(X, rows)]
     if any(part.transformers for part in description.nested):
-        views.append(lambda rows: next(iter_leaves(description, take_rows(X, rows)))[1])
+        views.append(lambda rows: next(description.leaf_inputs(take_rows(X, rows)))[1])
 
     with seeded_in_parallel(seed):  # a net or a Dataset may draw while predicting
         doubts = predict_uncertainty(model, X, measure=measure)

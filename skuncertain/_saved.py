@@ -97,6 +97,7 @@ def _wrapper(wrapper: Any) -> None:
     parameters = inspect.signature(type(wrapper).__init__).parameters.values()
     _add(wrapper, **{p.name: p.default for p in parameters if p.default is not p.empty})
     _add_if_fitted(wrapper, _names=(), _task=None, _source=None)
+    _add_if_fitted(wrapper, _offsets=None, _weights=[])
     if vars(wrapper).get("_source", "") is None:  # 0.1.0 chose it in each prediction
         inner = wrapper._predictor().description
         if inner.is_wrapper or inner.is_net:
@@ -128,13 +129,13 @@ def _scaling(scaling: Any) -> None:
 
 @_upgrades("BaseCalibrated", to=4)
 def _calibrated(wrapper: Any) -> None:
-    _add_if_fitted(wrapper, _corrections=None, subgroups_=None)
+    _add_if_fitted(wrapper, _corrections=None, subgroups_=None, _tilt=None)
     vars(wrapper).pop("_mixture", None)
 
 
 @_upgrades("PriorShiftClassifier", to=4)
 def _priors(wrapper: Any) -> None:
-    _add_if_fitted(wrapper, _mixtures=[])
+    _add_if_fitted(wrapper, _mixtures=[], _tilt=None)
 
 
 @_upgrades("NoveltyAwareClassifier", to=4)
@@ -158,12 +159,13 @@ def _selective(wrapper: Any) -> None:
 @_upgrades("MLPNet", to=4)
 def _mlp(net: Any) -> None:
     if "classes_inferred_" in vars(net):
-        _add(net, is_multilabel_=False)
+        _add(net, is_multilabel_=False, columns_=[], training_sketch_=None)
 
 
 @_upgrades("TabularNet", to=4)
 def _tabular(net: Any) -> None:
-    encoder = vars(net).get("encoder_")
+    if (encoder := vars(net).get("encoder_")) is not None:
+        _add(net, training_sketch_=None)
     if not hasattr(encoder, "ordinal"):
         return
     # 0.2.0 did not keep its rare categories. Another spelling of a known category might

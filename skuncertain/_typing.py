@@ -54,6 +54,10 @@ class Net(Classifier, Protocol):
     module: Any
     module_: Any
     criterion: Any
+    criterion_: Any
+    device: Any
+    initialized_: bool
+    warm_start: bool
     optimizer_: Any
     callbacks: Any
     callbacks_: list[tuple[str, Any]]

@@ -43,8 +43,8 @@ def _repeats_by_chance(X: Any, table: Array, counts: Array) -> bool:
         rows, columns = np.nonzero(is_set)
         codes = np.unique(table[rows, columns], return_inverse=True)[1]
         table = _undo_one_hot(sparse.csr_array((codes, (rows, columns)), table.shape))
-    if table.shape[1] == 1:  # categories, unless it has fractions or is repeated evenly
-        if len(getattr(X, "shape", ())) != 2 or counts.min() == counts.max():
+    if table.shape[1] == 1:  # categories, unless it has fractions or was tiled
+        if len(getattr(X, "shape", ())) != 2 or counts.min() == counts.max() <= 10:
             return False
         values = np.asarray(to_host(X))
         return not (is_column and values.dtype.kind == "f" and (values % 1 > 0).any())

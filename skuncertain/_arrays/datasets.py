@@ -14,8 +14,10 @@ Collate = Callable[[list[Any]], Any]
 class _Items:
     """A dataset's items, with the `collate_fn` of their DataLoader, if it had one."""
 
-    def __init__(self, items: Data, collate: Collate | None, is_weighted: bool) -> None:
-        self.items, self.collate, self.is_weighted = items, collate, is_weighted
+    def __init__(
+        self, items: Data, collate: Collate | None, weights: Any = None
+    ) -> None:
+        self.items, self.collate, self.weights = items, collate, weights
 
     def __getitem__(self, index: int) -> Any:
         return self.items[int(index)]
@@ -33,21 +35,25 @@ def subset(X: Any, positions: Data) -> Data:
 def _source(X: Any) -> _Items:
     while is_instance(X, "torch.utils.data", "Subset"):
         X = X.dataset
-    return X if isinstance(X, _Items) else _Items(X, None, False)
+    return X if isinstance(X, _Items) else _Items(X, None)
 
 
 def collate_of(X: Data) -> Collate | None:
     return _source(X).collate
 
 
-def had_weighted_sampler(X: Data) -> bool:
-    return _source(X).is_weighted
+def sampler_weights(X: Any) -> Any:
+    """Return each row's weight in its DataLoader's `WeightedRandomSampler`, if any."""
+    if not is_instance(X, "torch.utils.data", "Subset"):
+        return X.weights if isinstance(X, _Items) else None
+    weights = sampler_weights(X.dataset)
+    return None if weights is None else weights[list(X.indices)]
 
 
 def load_once(X: Data) -> Data:
     """Load a small Dataset into memory, so that random augmentation happens once."""
     items = [X[row] for row in range(len(X))]
-    return subset(_Items(items, collate_of(X), False), range(len(items)))
+    return subset(_Items(items, collate_of(X)), range(len(items)))
 
 
 def rows_of_loader(loader: Any) -> Any:
@@ -66,7 +72,8 @@ def rows_of_loader(loader: Any) -> Any:
         )
     collate = None if loader.collate_fn is data.default_collate else loader.collate_fn
     is_weighted = isinstance(loader.sampler, data.WeightedRandomSampler)
-    return subset(_Items(dataset, collate, is_weighted), positions)
+    weights = loader.sampler.weights.cpu().numpy() if is_weighted else None
+    return subset(_Items(dataset, collate, weights), positions)
 
 
 def _draws_all_rows(loader: Any) -> bool:
@@ -74,7 +81,7 @@ def _draws_all_rows(loader: Any) -> bool:
     if type(batches) is not data.BatchSampler:
         return batches is not None and sum(map(len, batches)) == n_rows
     is_weighted = isinstance(batches.sampler, data.WeightedRandomSampler)
-    return is_weighted or len(batches.sampler) == n_rows
+    return len(batches.sampler.weights if is_weighted else batches.sampler) == n_rows
 
 
 def as_pair(batch: Data) -> tuple:

@@ -4,9 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .._messages import warn
 from .._typing import Array
-from ..exceptions import DataWarning
 from .containers import is_tensor, namespace
 
 OUTPUTS = ("logits", "proba", "log_proba")
@@ -95,15 +93,15 @@ def are_probabilities(values: Array, tolerance: float = 1e-3) -> bool:
     return bool(1 - tolerance <= sums.min() <= sums.max() <= 1 + tolerance)
 
 
-def warn_if_probabilities(logits: Array) -> None:
-    """Warn when rows of supposed logits look as if softmax was already applied."""
-    if logits.shape[-1] > 1 and are_probabilities(logits, tolerance=1e-5):
-        warn(
-            DataWarning,
-            "These logits look like probabilities: each row is non-negative and sums "
-            "to 1, so softmax is applied twice. Remove the final softmax from a module "
-            "that trains with CrossEntropyLoss, or pass the logarithm of saved "
-            "probabilities.",
+def refuse_probabilities(logits: Array) -> None:
+    """Refuse supposed logits to which a softmax or a sigmoid was clearly applied."""
+    # A few lone logits may lie between 0 and 1, but many do not just fill that range.
+    is_clear = logits.shape[-1] > 1 or (logits.size >= 100 and np.ptp(logits) > 0.8)
+    if is_clear and are_probabilities(logits, tolerance=1e-5):
+        raise ValueError(
+            "These logits are probabilities, so a softmax or sigmoid would be applied "
+            "twice. For a module, leave output='auto'. For saved probabilities, pass "
+            "np.log(proba), with a column for each class."
         )
 
 

@@ -10,9 +10,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import _safe_indexing, indexable  # both are documented API
 from sklearn.utils.validation import validate_data
 
-from .._messages import warn
 from .._typing import Array, Data
-from ..exceptions import DataWarning
 from .containers import (
     column_names,
     is_dataset,
@@ -119,20 +117,8 @@ def refuse_columns(frame: Data, known: list) -> None:
         fitted = BaseEstimator()
         fitted.feature_names_in_ = np.array(known, object)
         validate_data(fitted, frame, reset=False, skip_check_array=True)
-    elif names != in_order_of(known, names):  # scikit-learn checks only string names
+    if names != in_order_of(known, names):  # scikit-learn checks only string names
         raise ValueError(f"The columns must be in the same order as in fit: {known}.")
-
-
-def warn_of_unread_names(X: Data, fitted: object) -> None:
-    """Warn if fit stored no column names, as with scikit-learn 1.7 and polars 2."""
-    names = column_names(X)
-    if {*map(type, names)} == {str} and not hasattr(fitted, "feature_names_in_"):
-        warn(
-            DataWarning,
-            "scikit-learn cannot read the names of this frame's columns, so columns "
-            "in another order would go unnoticed. Upgrade scikit-learn, or pass a "
-            "pandas frame.",
-        )
 
 
 def is_table(X: Data) -> bool:

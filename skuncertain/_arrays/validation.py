@@ -12,11 +12,8 @@ from sklearn.utils import check_array
 from .._typing import Array, Data
 from .containers import is_missing, to_host
 
-THRESHOLD_ADVICE = (
-    "To combine a probability threshold with review, use "
-    "SelectiveClassifier(costs=...): a threshold t on the second class is costs=[[0, "
-    "t], [1 - t, 0]]. Without review, put FixedThresholdClassifier around the wrapper."
-)
+# A saved model holds no value, and no mean, that comes from fewer rows than this.
+FEWEST_STORED = 5
 
 
 def check_option(value: object, name: str, options: Collection[str]) -> None:

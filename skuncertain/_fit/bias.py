@@ -1,4 +1,4 @@
-"""Detecting a class whose probability is too high or too low on average."""
+"""Detecting probabilities that are clearly too high or too low on average."""
 
 import numpy as np
 
@@ -40,3 +40,13 @@ def describe_bias(
         f"The class {labels.tolist()[worst]!r} has a mean probability of "
         f"{stated[worst]:.2f}, against a true share of {seen[worst]:.2f}."
     )
+
+
+def is_overfitted(proba: Array, true: Array, n_errors: float) -> bool:
+    """Tell whether rows are predicted better than their probabilities say.
+
+    The gain must exceed `n_errors` standard errors, unless every row is right.
+    """
+    gain = proba[np.arange(len(true)), true] - np.sum(proba**2, axis=1)
+    is_better = gain.sum() > n_errors * np.sqrt(gain @ gain)
+    return len(true) >= 100 and (is_better or (proba.argmax(axis=1) == true).all())

@@ -13,6 +13,8 @@ from .._arrays.logits import make_finite
 from .._arrays.rows import count_rows, take_rows
 from .._arrays.splits import Split
 from .._messages import warn
+from .._model.description import Description, describe
+from .._model.rules import log_class_weights
 from .._steps.answers import sample_answers
 from .._steps.block import Block, Reducer
 from .._steps.chain import Chain, Source
@@ -63,6 +65,28 @@ class Outputs:
         if self.is_frozen:
             return answers
         return _drop_unlearnt(answers, self.whole.y[self.trained_on])
+
+    def log_class_weights(self, wrapper: Any) -> Array | None:
+        """Return what class weights add to the logits that reach a wrapper, if any."""
+        model, y = describe(wrapper.estimator_), self.whole.y
+        inner = [w for w in model.wrappers if hasattr(w, "calibrator_")]
+        if y is None or inner:  # a calibrator has taken them out
+            return None
+        labels = [wrapper, *model.wrappers][-1]._column_labels
+        return log_class_weights(
+            model, labels, self.classes, y if y.ndim == 1 else None
+        )
+
+    def refuse_training_rows(self, model: Description) -> None:
+        """Refuse rows that one of our own nets can tell that it has trained on."""
+        for leaf, rows in model.leaf_inputs(self.data.X) if self.is_frozen else ():
+            sketch = getattr(leaf.final, "training_sketch_", None)
+            if sketch is not None and sketch.overlaps(leaf.final._check_table(rows)):
+                raise ValueError(
+                    f"The {type(leaf.final).__name__} was trained on many of these "
+                    "rows, so it looks better on them than on new ones. Pass rows that "
+                    "are new to it, or fit the wrapper around an unfrozen net."
+                )
 
     def after(self, wrapper: Any) -> "Outputs":
         """Return the outputs on the same rows, with a fitted wrapper's step added."""

@@ -95,6 +95,7 @@ def fit_stack(outermost: Layer, trainer: Trainer) -> None:
                 out_of_fold=cross_fit if is_trained and rows is plan.train else None,
             )
         )
+        layer._note_weights(outputs.chain.nets)
 
 
 def refresh_stack(outermost: Layer, data: FitData) -> None:
@@ -127,6 +128,7 @@ def refresh_stack(outermost: Layer, data: FitData) -> None:
             if i in rows_of:
                 layer._check_params(describe(layer._templates()[0]))
                 layer._fit_step(outputs)
+                layer._note_weights(outputs.chain.nets)
 
 
 def _refreshable(outermost: Layer, X: Data) -> tuple[list[Layer], list[Data]]:

@@ -15,7 +15,7 @@ from .._arrays.labels import distinct, encode, is_among
 from .._arrays.rows import count_rows, take_rows
 from .._arrays.splits import restrict_splits
 from .._model.description import Description, Wrapper, describe
-from .._model.inspection import inspect, warn_if_batch_dependent
+from .._model.inspection import check_batches, inspect
 from .._model.net_proxy import clone_deeply, proxied_nets, temporary_checkpoints
 from .._model.predictor import Predictor
 from .._seeding import draw_seed, seeded, seeded_in_parallel
@@ -59,9 +59,11 @@ class Trainer:
         predictor = inspect(model, X, y, self.output, fitted.trained_on)
         if self.refuses_many:
             refuse_many(predictor.task, self.refuses_many)
-        predictor = predictor.with_labels(self.data.names).with_names(X)
+        predictor = (
+            predictor.with_labels(self.data.names).with_names(X).with_threshold()
+        )
         if checks_batches:
-            warn_if_batch_dependent(predictor, X)
+            check_batches(predictor, X)
         return predictor
 
     def fit_clone(

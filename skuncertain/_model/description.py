@@ -1,7 +1,7 @@
 """Finding the parts of a nested estimator. Other modules ask here for its structure."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, TypeGuard
@@ -160,6 +160,16 @@ class Description:
         """The innermost models under all wrappers, one for each ensemble member."""
         return [leaf for member in self.members for leaf in member.leaves] or [self]
 
+    def leaf_inputs(
+        self, X: Any, transform: Callable = transform
+    ) -> Iterator[tuple["Description", Any]]:
+        """Yield each innermost model, and the rows as that model receives them."""
+        rows = transform(self, X)
+        if not self.is_wrapper:
+            yield self, rows
+        for member in self.members:
+            yield from member.leaf_inputs(rows, transform)
+
     @property
     def known_labels(self) -> Array | None:
         """The label names that a fitted wrapper or the innermost net has, if any."""
@@ -197,12 +207,17 @@ class Description:
         """Resolve "auto", and refuse a measure that this model lacks."""
         return resolve_measure(measure, self.has_samples, self.measures)
 
+    @property
+    def refits_steps(self) -> bool:
+        """Whether fitting would change a pipeline's steps before `last_step`."""
+        steps = (step for part in self._fit_path[:-1] for step in _first_steps(part))
+        return not all(describe(s).is_trained or _is_stateless(s) for s in steps)
+
     @cached_property
     def is_trained(self) -> bool:
         """Whether fitting would learn nothing from the rows."""
         *pipelines, last = self._fit_path
-        steps = (step for part in pipelines for step in _first_steps(part))
-        if not all(describe(s).is_trained or _is_stateless(s) for s in steps):
+        if self.refits_steps:
             return False
         if last is self.final and self.is_wrapper and not last._learns_from_rows:
             return all(member.is_trained for member in self.members)
@@ -215,19 +230,19 @@ class Description:
         """The estimator whose `fit` gets a pipeline's rows, or the model itself."""
         return self._fit_path[-1]
 
-    @property
-    def prefix(self) -> str:
-        """The prefix, such as "net__", that sends a fit parameter to `last_step`."""
-        return "".join(f"{part.steps[-1][0]}__" for part in self._fit_path[:-1])
-
-    def takes(self, parameter: str) -> bool:
-        """Tell whether the last step's `fit` has a parameter."""
-        last = self.last_step
-        if isinstance(last, FrozenEstimator):
-            return False
-        if is_search(last):
-            return parameter == "groups"
-        return has_fit_parameter(last, parameter)
+    def parameter_for(self, name: str) -> str | None:
+        """Return how `fit` takes some metadata, such as "net__groups", if it does."""
+        path = self._fit_path if name == "groups" else self.path  # a search takes those
+        last = path[-1]
+        is_taken = (
+            name == "groups" if is_search(last) else has_fit_parameter(last, name)
+        )
+        if self.is_frozen or not (
+            is_taken or (name == "sample_weight" and self.is_net)
+        ):
+            return None
+        pipelines = (part for part in path if isinstance(part, Pipeline))
+        return "".join(f"{part.steps[-1][0]}__" for part in pipelines) + name
 
     @property
     def _fit_path(self) -> tuple[Any, ...]:

@@ -70,16 +70,15 @@ def default_predictor(model: Description, X: Data, y: Array | None = None) -> Pr
     if many := _inspect_answers(model, X, y, "auto"):
         return many
     nets.check_training(net)
+    few = cache(lambda: model.transform(sample_rows(X, 2)))
     if not model.has_samples and (
         not nets.predicts_its_own_way(net, method)
-        or nets.own_probabilities(net, method, model.transform(sample_rows(X, 2)))
-        is None
+        or nets.own_probabilities(net, method, few()) is None
     ):
         method = "module"
-    output = nets.infer_output(net, "auto" if method == "module" else "logits")
-    if output == "proba" and nets.has_own_loss(net):
-        output = nets.read_output(net, "auto", model.transform(sample_rows(X, 2)))
-    return Predictor(model, nets.declared_labels(net), output, method)
+    output = nets.read_output(net, "auto" if method == "module" else "logits", few)
+    predictor = Predictor(model, nets.declared_labels(net), output, method)
+    return predictor if model.has_threshold else predictor.with_threshold()
 
 
 def inspect(
@@ -103,7 +102,7 @@ def inspect(
         if many := _inspect_answers(model, X, y, output):
             return many
         few = model.transform(sample_rows(X, 16))
-        kind = nets.read_output(net, output, few)
+        kind = nets.read_output(net, output, lambda: few)
         width, is_reproduced = nets.inspect_trained(net, few, kind, own)
     nets.check_training(net)
     if not (is_reproduced or model.has_samples or output == "auto"):
@@ -149,7 +148,7 @@ def _inspect_answers(
         or (task := find_task(net, few, y, nets.declared_labels(net))) is None
     ):
         return None
-    kind, labels = nets.read_output(net, output, few(), task), nets.declared_labels(net)
+    kind, labels = nets.read_output(net, output, few, task), nets.declared_labels(net)
     nets.check_training(net)
     n_classes = 2 if is_multilabel(task) else nets.count_classes(net, few(), kind, task)
     width = task.n_answers if is_multilabel(task) else n_classes
@@ -169,33 +168,39 @@ def _inspect_answers(
     return Predictor(model, labels, kind, "module", task=task)
 
 
-def warn_if_batch_dependent(predictor: Predictor, X: Data) -> None:
-    """Warn if a net's answer for a row depends on anything but that row."""
-    if predictor.description.is_net and not predictor.description.has_samples:
-        with seeded(0):
-            is_steady = is_batch_independent(
-                lambda rows: predictor.collect(
-                    rows, None, lambda block: subsample_answers(block.proba)
-                )[0],
-                X,
-            )
-        if not is_steady:
-            warn(
-                NetWarning,
-                "A row's result depends on the other rows or on the call, even in "
-                "evaluation mode. Look for dropout without training=self.training, "
-                "noise, state kept between calls, or statistics of the batch, such as "
-                "BatchNorm's with track_running_stats=False.",
-            )
+def check_batches(
+    predictor: Predictor, X: Data, predict_proba: Callable[[Data], Array] | None = None
+) -> None:
+    """Refuse a net whose answer for a row depends on the other rows in its batch."""
+    model = predictor.description
+    if not model.is_net or (model.has_samples and predict_proba is None):
+        return
+    from .._torch.inference.inspection import check_batch_norm
 
+    def plainly(rows: Data) -> Array:
+        return predictor.collect(rows, None, lambda b: subsample_answers(b.proba))[0]
 
-def is_batch_independent(predict_proba: Callable[[Data], Array], X: Data) -> bool:
-    """Tell whether a few rows get the same result when batched differently."""
-    few = sample_rows(X, 9)
-    together = predict_proba(few)
-    parts = np.array_split(np.arange(len(together))[::-1], len(together) // 3 or 1)
-    apart = [predict_proba(take_rows(few, part.copy())) for part in parts]
-    return np.allclose(np.concatenate(apart)[::-1], together, atol=5e-3)
+    check_batch_norm(model.final)
+    predict, few = predict_proba or plainly, sample_rows(X, 9)
+    with seeded(0):
+        together = predict(few)
+        parts = np.array_split(np.arange(len(together))[::-1], len(together) // 3 or 1)
+        apart = [predict(take_rows(few, part.copy())) for part in parts]
+        gap = np.abs(np.concatenate(apart)[::-1] - together).max()
+        # Rounding in a quantised net moves the answers less, and noise does no harm.
+        if gap > 0.1 and np.allclose(predict(few), together, atol=1e-5):
+            raise ValueError(
+                "A row's result depends on the other rows in its batch, even in "
+                "evaluation mode, so no calibration or threshold would hold. Make the "
+                "module use statistics of the batch only in training mode."
+            )
+    if gap > 5e-3:
+        warn(
+            NetWarning,
+            "A row's result varies with the call or the batch, even in evaluation "
+            "mode. For repeatable results, look for dropout without "
+            "training=self.training, noise, or dynamic quantisation.",
+        )
 
 
 def _choose_method(model: Description) -> str:

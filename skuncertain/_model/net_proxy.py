@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import clone, is_regressor
 from sklearn.pipeline import Pipeline
+from sklearn.utils.metadata_routing import get_routing_for_object
 
 from .._arrays.answers import as_target
 from .._arrays.labels import as_labels, encode
@@ -105,6 +106,12 @@ class NetProxy:
         if kept.shape == proba.shape or proba.min() < 0:  # it may hold raw scores
             return kept
         return kept / kept.sum(axis=-1, keepdims=True)
+
+    def get_metadata_routing(self) -> Any:
+        request = get_routing_for_object(self.net)
+        if describe(self.net).is_plain_net:
+            request.fit.add_request(param="sample_weight", alias=True)
+        return request
 
     def set_params(self, **params: Any) -> Self:
         self.net.set_params(**params)

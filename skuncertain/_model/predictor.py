@@ -13,6 +13,7 @@ from .._steps.column_names import Names
 from .._steps.probabilities import Arrange
 from .._typing import Array, Data
 from .description import Description
+from .rules import threshold_offsets
 from .sources import MethodSource, NetSource
 
 
@@ -31,6 +32,7 @@ class Predictor(NamedTuple):
     method: str
     names: tuple[Names, ...] = ()  # column names in X, and after each transformer
     task: Task | None = None  # if there are many answers a row
+    offsets: Array | None = None  # for each column, if the model has a threshold
 
     def collect(self, X: Data, classes: Array | None, *by: Reducer) -> list[Array]:
         """Return each reducer's result for all rows."""
@@ -43,19 +45,26 @@ class Predictor(NamedTuple):
             chain = model.final._chain()
             if arrange.is_needed(len(model.final._answer_classes)):
                 chain = chain.then(arrange)
+                if chain.offsets is not None:
+                    chain = chain._replace(offsets=arrange.columns(chain.offsets, 0))
         else:
             source: Source = (
                 NetSource(model.final, str(self.output), arrange, self.task)
                 if self.method == "module"
                 else MethodSource(model.final, self.method, arrange)
             )
-            chain = Chain(source)
+            chain = Chain(source, nets=(model.final,) if model.is_net else ())
+        if self.offsets is not None:  # it replaces any rule inside
+            chain = chain._replace(offsets=arrange.columns(self.offsets, 0))
         names = self.names or ({},) * (len(model.transformers) + 1)
         input_steps = [
             InputStep(t, True, n)
             for t, n in zip(model.transformers, names, strict=False)
         ]
         return chain.after(*input_steps, InputStep(None, names=names[-1]))
+
+    def with_threshold(self) -> "Predictor":
+        return self._replace(offsets=threshold_offsets(self.description, self.labels))
 
     def with_labels(self, names: Array | None) -> "Predictor":
         """Name many answers' labels or classes as y does, unless the net names them."""

@@ -56,6 +56,11 @@ class Block(NamedTuple):
         added = {name: _once(score) for name, score in scores.items()}
         return Block(self.log_proba, self.samples, {**self.scores, **added})
 
+    def favouring(self, offsets: Array) -> "Block":
+        """Decide by the log-probabilities plus offsets."""
+        shifted = self.log_proba + self.xp.asarray(offsets)
+        return self.with_scores(decision=lambda: shifted.argmax(-1))
+
     def take(self, rows: slice) -> "Block":
         samples = None if self.samples is None else self.samples[:, rows]
         return Block(self.log_proba[rows], samples, part_of(self.scores, rows))

@@ -68,12 +68,23 @@ class Chain(NamedTuple):
     # Called with each chunk of rows, for a context that is open while the source runs.
     guard: Callable[[Data], AbstractContextManager[object]] = nullcontext
     shows_progress: bool = False
+    # Added to the final log-probabilities to decide, for a threshold or class weights.
+    offsets: Array | None = None
+    nets: tuple[Any, ...] = ()  # those that the source runs
+    checks: tuple[Callable[[], None], ...] = ()  # called once the source has run
 
     def after(self, *input_steps: InputStep) -> "Chain":
         return self._replace(input_steps=input_steps + self.input_steps)
 
     def then(self, *steps: Step) -> "Chain":
         return self._replace(steps=self.steps + steps)
+
+    def favouring(self, offsets: Array | None) -> "Chain":
+        if offsets is None:
+            return self
+        return self._replace(
+            offsets=offsets + (0 if self.offsets is None else self.offsets)
+        )
 
     def collect(self, X: Data, *reducers: Reducer) -> list[Array]:
         """Return each reducer's result for all rows."""
@@ -91,11 +102,13 @@ class Chain(NamedTuple):
                         part = slice(start, start := start + len(block.log_proba))
                         block = block.with_scores(**part_of(scores, part))
                     yield self.fold(block)
+        for check in self.checks:
+            check()
 
     def fold(self, block: Block) -> Block:
         for step in self.steps:
             block = step(block)
-        return block
+        return block if self.offsets is None else block.favouring(self.offsets)
 
     def iter_inputs(self, X: Data) -> Iterator[tuple[Data, Mapping[str, Any]]]:
         """Yield chunks of X as the source takes them, and the input steps' scores."""

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import softmax
 
 from .._arrays.containers import namespace
 from .._arrays.logits import pick
@@ -37,8 +38,10 @@ class Review:
     thresholds: Array | float = np.inf
     subgroup: str | None = None  # the name of the score that holds the subgroups
     reduce: str = "max"  # how the uncertainties of a row's answers are combined
+    offsets: Array | None = None  # the model's own rule, which `costs` replace
 
     def __call__(self, inner: Block) -> Block:
+        inner = inner if self.offsets is None else inner.favouring(self.offsets)
         block = inner.with_scores(
             decision=lambda: self._decide(inner),
             review=lambda: self._uncertainty(inner),
@@ -46,7 +49,11 @@ class Review:
         return block.with_scores(accepted=lambda: self._accept(block))
 
     def _expected_costs(self, block: Block) -> Array:
-        return block.proba @ block.xp.asarray(self.costs)
+        if self.costs is not None:
+            return block.proba @ block.xp.asarray(self.costs)
+        # The rule is the best one if missing each class costs this much.
+        missed = block.proba * block.xp.asarray(softmax(self.offsets))
+        return (missed.sum(-1)[:, None] - missed).clip(min=0)
 
     def _decide(self, block: Block) -> Array:
         if self.costs is None:

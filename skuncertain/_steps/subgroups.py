@@ -12,9 +12,7 @@ from .._arrays.columns import are_numbers
 from .._arrays.containers import column_names, is_missing, to_host
 from .._arrays.rows import count_rows, spread_rows, take_rows
 from .._arrays.values import Vocabulary, vocabulary_of
-from .._messages import warn
 from .._typing import Array, Data
-from ..exceptions import DataWarning
 from .chain import InputStep
 
 By = str | int | Callable[[Data], Any]
@@ -36,8 +34,7 @@ class SubgroupEncoder:
         positions = self.vocabulary.find(names := subgroups_of(self.by, X))
         new = [names[row] for row in np.flatnonzero(positions < 0)[:100]]
         if new and (kinds := _kinds(self.known)) and (others := _kinds(new) - kinds):
-            warn(
-                DataWarning,
+            raise ValueError(
                 f"by gave {' and '.join(sorted(kinds))} in fit, but now gives "
                 f"{' and '.join(sorted(others))} that match no subgroup, such as "
                 f"{new[0]!r}. Give the column the type that it had.",

@@ -83,10 +83,12 @@ class TrainedNet(Saved, NeuralNetClassifier):
         return self.classes if has_many else np.sort(self.classes)
 
     def predict_proba(self, X: Data) -> Array:
+        from .inference.inspection import read_output
+
         X = check_rows(X)
         task = find_task(self, lambda: X, None, self.classes)
         self.has_positions_ = task is not None and not is_multilabel(task)
-        blocks = iter_blocks(self, X, self.output, task)
+        blocks = iter_blocks(self, X, read_output(self, "auto", lambda: X, task), task)
         parts = [as_public(np.exp(log_softmax(b.log_proba)), task) for b in blocks]
         if self.classes is None:
             return np.concatenate(parts)

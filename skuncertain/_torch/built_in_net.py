@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, Self
 
@@ -26,6 +27,7 @@ from .._typing import Array, Data, RandomState
 from .tensors import Batch, as_tensor, with_tensors
 from .training.interrupts import interruptible
 from .training.label_encoding import changed, label_changes
+from .training.row_weights import weighted_rows
 
 SMALL_TABLE = 200
 
@@ -142,7 +144,7 @@ class BuiltInNet(Saved, NeuralNetClassifier):
         if n_rows < SMALL_TABLE and self.device == "cpu":
             self.module_.double()
 
-    def _run_epochs(self, X: Data, target: Array) -> None:
+    def _run_epochs(self, X: Data, target: Array, weights: Array | None = None) -> None:
         """Train on validated X. `target` holds positions in `classes_`."""
         labels, target = self.classes_, target.astype(np.int64)
         with changed(label_changes(self, labels, np.int64, self._check_table)):
@@ -150,7 +152,10 @@ class BuiltInNet(Saved, NeuralNetClassifier):
             # positions.
             self.labels_in_training_ = labels
             self.classes_inferred_ = np.arange(len(labels))
-            with interruptible(self):
+            with (
+                weighted_rows(self, partial(Dataset, X), target, weights),
+                interruptible(self),
+            ):
                 super().partial_fit(Dataset(X, target), target)
             self.classes_inferred_ = labels
             del self.labels_in_training_

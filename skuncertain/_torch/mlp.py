@@ -4,7 +4,7 @@ import copy
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -17,14 +17,17 @@ from torch import Tensor, nn
 from torch.utils.data import Subset
 
 from .._arrays.answers import ONE_HOT_REMEDY, as_target, has_many, is_one_hot
-from .._arrays.containers import to_host
+from .._arrays.containers import column_names, to_host
 from .._arrays.copies import find_originals
 from .._arrays.labels import encode
-from .._arrays.rows import has_fitted_columns, warn_of_unread_names
+from .._arrays.rows import has_fitted_columns, refuse_columns
 from .._arrays.splits import make_holdout
+from .._arrays.validation import check_weights
 from .._typing import Array, Data, Net, RandomState
 from .built_in_net import SMALL_TABLE, BuiltInNet, check_layers, flush_gradient
+from .sketch import RowSketch
 from .tensors import as_tensor
+from .training.label_encoding import changed
 
 # If a column's mean is this many times its scale, float32 keeps only three digits of
 # the column's variation.
@@ -178,6 +181,9 @@ class MLPNet(BuiltInNet):
     True
     """
 
+    # With metadata routing on, request the weights by default, as the wrappers do.
+    __metadata_request__fit: ClassVar = {"sample_weight": True}
+
     def __init__(
         self,
         *,
@@ -206,29 +212,48 @@ class MLPNet(BuiltInNet):
         )
         self.random_state = random_state
 
-    def fit(self, X: Data, y: Data) -> Self:
+    def fit(self, X: Data, y: Data, sample_weight: Data | None = None) -> Self:
         """Build a module that suits X and y, and train it."""
-        return self._train(X, y, None, not (self.warm_start and self.initialized_))
+        restart = not (self.warm_start and self.initialized_)
+        return self._train(X, y, None, sample_weight, restart)
 
-    def partial_fit(self, X: Data, y: Data, classes: Data | None = None) -> Self:
+    def partial_fit(
+        self,
+        X: Data,
+        y: Data,
+        classes: Data | None = None,
+        sample_weight: Data | None = None,
+    ) -> Self:
         """Train further. The first call fixes the classes and the standardisation."""
-        return self._train(X, y, classes, not self.initialized_)
+        return self._train(X, y, classes, sample_weight, not self.initialized_)
 
-    def _train(self, X: Data, y: Data, classes: Data | None, restart: bool) -> Self:
+    def _train(
+        self, X: Data, y: Data, classes: Any, weights: Any, restart: bool
+    ) -> Self:
         with self._fitting():
             y, names = self._check_target(X, y, restart)
-            given, X = X, self._check_table(X, reset=restart)
+            X = self._check_table(X, reset=restart)
             check_consistent_length(X, y)
+            weights = check_weights(weights, len(y))
             if restart:
-                warn_of_unread_names(given, self)
                 if self.is_multilabel_:
                     self.classes_inferred_ = (
                         np.arange(y.shape[1]) if names is None else names
                     )
                 else:
                     self._learn_classes(y, classes)
-                X = self._start(X)
-            self._run_epochs(X, y if y.ndim > 1 else encode(y, self.classes_))
+            if not weights.all():  # such rows must not even set the scale
+                X, y, weights = (a[np.flatnonzero(weights)] for a in (X, y, weights))
+            X = self._start(X) if restart else X
+            self.training_sketch_ = RowSketch.of(X)
+            is_default = type(self.criterion_) is nn.CrossEntropyLoss
+            loss = (
+                nn.BCEWithLogitsLoss() if is_default and y.ndim > 1 else self.criterion_
+            )
+            with changed([(self, "criterion_", loss)]):
+                self._run_epochs(
+                    X, y if y.ndim > 1 else encode(y, self.classes_), weights
+                )
         return self
 
     def _check_target(
@@ -252,11 +277,8 @@ class MLPNet(BuiltInNet):
         self, y_pred: Tensor, y_true: Tensor, *args: Any, **kwargs: Any
     ) -> Any:
         flush_gradient(y_pred)
-        if not self.is_multilabel_:
-            return super().get_loss(y_pred, y_true, *args, **kwargs)
-        is_default = type(self.criterion_) is nn.CrossEntropyLoss
-        loss = nn.BCEWithLogitsLoss() if is_default else self.criterion_
-        return loss(y_pred, y_true.to(y_pred))
+        y_true = y_true.to(y_pred) if self.is_multilabel_ else y_true
+        return super().get_loss(y_pred, y_true, *args, **kwargs)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -265,6 +287,10 @@ class MLPNet(BuiltInNet):
 
     def _check_table(self, X: Data, reset: bool = False) -> Any:
         """Return X as floats, keeping float64 in a new fit or if the module uses it."""
+        if reset:
+            self.columns_ = column_names(X)
+        elif self.columns_ and column_names(X) not in ([], self.columns_):
+            refuse_columns(X, self.columns_)
         is_wide = reset or self.module_.mean.dtype == torch.float64
         dtypes = [np.float64, np.float32] if is_wide else np.float32
         X = validate_data(
@@ -274,7 +300,7 @@ class MLPNet(BuiltInNet):
 
     def _as_floats(self, X: Data) -> Any:
         """Like `_check_table`, but quick for a clean array or frame."""
-        if has_fitted_columns(X, self):
+        if has_fitted_columns(X, self) and column_names(X) in ([], self.columns_):
             table = np.asarray(X)
             is_clean = table.ndim == 2 and table.dtype.kind in "biuf"
             if is_clean and np.abs(table).max() < np.finfo(np.float32).max:

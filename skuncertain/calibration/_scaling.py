@@ -14,8 +14,8 @@ from .._arrays.labels import as_labels, column_labels, encode, preview
 from .._arrays.logits import (
     log_softmax,
     make_finite,
+    refuse_probabilities,
     two_columns,
-    warn_if_probabilities,
 )
 from .._arrays.rows import spread_rows
 from .._arrays.validation import check_option, check_weights, count_effective_rows
@@ -110,6 +110,7 @@ class BaseScaling(ABC, Saved, ClassifierMixin, BaseEstimator):
         classes = column_labels(y, n_classes, given)
         if not n_labels:
             return self._fit(logits, classes[y], weights, apart, classes)
+        refuse_probabilities(logits[:10_000])
         logit = np.diff(two_columns(_tame_masks(logits)).astype(float))[:, 0]
         self._solve_labels(logit, y, check_weights(weights, len(y)), columns, n_labels)
         self._n_labels = self.n_features_in_ = n_labels
@@ -136,7 +137,7 @@ class BaseScaling(ABC, Saved, ClassifierMixin, BaseEstimator):
         y = as_labels(y)
         X = self._check_logits(X, reset=True)
         check_consistent_length(X, y)
-        warn_if_probabilities(X[:1000])
+        refuse_probabilities(X[:1000])
         logits = two_columns(X)
         classes = column_labels(
             y, logits.shape[1], self.labels if labels is None else labels
@@ -349,6 +350,10 @@ class MatrixScaling(BaseScaling):
            [0.25, 0.75]])
     """
 
+    coef_: Array
+    intercept_: Array
+    temperature_: float
+
     def __init__(
         self, structure: str = "matrix", *, labels: Data | None = None
     ) -> None:
@@ -372,7 +377,20 @@ class MatrixScaling(BaseScaling):
             return
         if n_classes == 2:
             self._solve_binary(logits - logits[:, :1], y, weights, n_rows)
-            return
+        else:
+            self._solve_classes(logits, y, weights, n_rows)
+        if self._reverses(logits):  # by chance, on few rows; one slope cannot
+            self._solve_intercept(log_softmax(logits), y, weights, n_rows)
+            if n_classes == 2:
+                self.coef_, self.intercept_ = self.coef_[1:], np.diff(self.intercept_)
+                self.coef_, self.temperature_ = self.coef_ / self.temperature_, 1.0
+            elif self.structure == "matrix":
+                self.coef_ = np.diag(self.coef_)
+
+    def _solve_classes(
+        self, logits: Array, y: Array, weights: Array, n_rows: float
+    ) -> None:
+        n_classes = logits.shape[1]
         self.temperature_ = _temperature_despite_bias(logits, y, weights)
         self.smoothing_ = 0.1 / (n_rows + 1)
         ridge = np.full(n_classes, n_classes / n_rows)
@@ -430,22 +448,13 @@ class MatrixScaling(BaseScaling):
         x = smoothed_log_proba(x, self.smoothing_) if self.smoothing_ else x
         return apply_linear(x, coef, intercept)
 
-    def _check_result(self, logits: Array, y: Array, weights: Array) -> None:
+    def _reverses(self, logits: Array) -> bool:
+        """Tell whether rows that the net finds more likely get lower probabilities."""
         slopes = np.diag(self.coef_) if self.coef_.ndim == 2 else self.coef_
-        is_reversed = np.broadcast_to(slopes < 0, len(self.classes_))
-        if self.coef_.ndim == 2:  # other classes' logits can outweigh a class's own
-            logits = logits[spread_rows(len(y), 2000)].astype(float)
-            old, new = np.exp(log_softmax(logits)), np.exp(self._log_proba(logits))
-            is_reversed = is_reversed | (np.sum((old - old.mean(0)) * new, 0) < -1e-9)
-        if is_reversed.any():
-            warn(
-                AssumptionWarning,
-                "The net is no better than chance on the calibration rows, so the "
-                "calibration reversed the ranking for "
-                f"{preview(self.classes_[is_reversed])}: rows that the net finds more "
-                "likely get lower probabilities. The rows may be too few, unusual or "
-                "mislabelled. Use more rows, or structure='intercept'.",
-            )
+        logits = logits[spread_rows(len(logits), 2000)]
+        old, new = np.exp(log_softmax(logits)), np.exp(self._log_proba(logits))
+        # Other classes' logits can outweigh a class's own.
+        return slopes.min() <= 0 or np.sum((old - old.mean(0)) * new, 0).min() < -1e-9
 
 
 def _tame_masks(X: Array) -> Array:

@@ -6,21 +6,23 @@ from typing import Any
 import numpy as np
 
 from .._arrays.labels import distinct, encode
-from .._arrays.validation import check_option, check_weights
+from .._arrays.logits import log_softmax, pick
+from .._arrays.validation import FEWEST_STORED, check_option, check_weights
 from .._base import NESTING_ORDER
-from .._fit.bias import describe_bias
+from .._fit.bias import describe_bias, is_overfitted
 from .._fit.outputs import Outputs
 from .._fit.trainer import Trainer
 from .._messages import warn
-from .._model.description import Description
+from .._model.description import Description, describe
 from .._step_wrapper import StepWrapper
 from .._steps.block import Block
 from .._steps.chain import Chain, Step
 from .._steps.measures import reads_proba
-from .._steps.probabilities import Calibrate, CorrectBySubgroup
+from .._steps.probabilities import Calibrate, CorrectBySubgroup, Reweight
 from .._steps.subgroups import By, find_subgroups, subgroup_input
 from .._typing import Array, Estimator, Measure, MemoryLike, RandomState
 from ..exceptions import AssumptionWarning
+from ._class_weights import fit_share
 from ._scaling import BaseScaling, MatrixScaling, TemperatureScaling
 from ._shrinkage import ShrunkTemperature
 from ._subgroups import fit_corrections
@@ -33,6 +35,7 @@ class BaseCalibrated(StepWrapper):
     by: By | None
     n_jobs: int | None
     _corrections: Any
+    _tilt: Any  # what the model's class weights add to its logits, or None
     subgroups_: Any
 
     @abstractmethod
@@ -58,25 +61,39 @@ class BaseCalibrated(StepWrapper):
     def _fit_step(self, outputs: Outputs) -> None:
         data, classes, task = outputs.data, outputs.classes, outputs.task
         logits, labels, rows, columns = outputs.answers()
-        weights = None if data.weights is None else data.weights[rows]
+        weights = check_weights(data.weights, len(data))[rows]
         calibrator = self._make_calibrator(outputs).set_params(labels=self.classes_)
+        # A frozen estimator must know every label.
+        true = encode(labels, classes) if task is None else labels.astype(int)
+        if task is None and is_overfitted(np.exp(log_softmax(logits)), true, 4):
+            outputs.refuse_training_rows(describe(self.estimator_))
         self.subgroups_ = self._corrections = None
+        self._tilt = outputs.log_class_weights(self)
+        if self._tilt is not None:
+            each = self._tilt[columns] if self._tilt.ndim > 1 else self._tilt
+            each = np.broadcast_to(each, logits.shape)
+            self._tilt = self._tilt * (share := fit_share(logits, true, weights, each))
+            if isinstance(calibrator, TemperatureScaling):  # see `_extend`
+                weights = weights * np.exp(share * pick(each, true))
         if task is not None:
             n_labels = 0 if task.labels is None else len(task.labels)
             self.calibrator_ = calibrator._fit_answers(
                 logits, labels, weights, rows, columns, n_labels
             )
             return
-        true = encode(labels, classes)  # a frozen estimator must know every label
         apart: Array | slice = slice(None)
         if data.groups is not None:  # only rows of different groups are independent
             apart = np.unique(data.groups[rows], return_index=True)[1]
         self.calibrator_ = calibrator._fit(logits, labels, weights, apart)
         if self.by is not None:
             subgroups, of_row = find_subgroups(self.by, data.X)
-            present, of_row = np.unique(of_row[rows], return_inverse=True)
+            is_kept = np.bincount(of_row := of_row[rows])[of_row] >= FEWEST_STORED
+            present, of_row = np.unique(of_row[is_kept], return_inverse=True)
             self.subgroups_ = [subgroups[i] for i in present]
-            self._fit_subgroups(logits, true, check_weights(weights, len(true)), of_row)
+            if self.subgroups_:
+                self._fit_subgroups(
+                    logits[is_kept], true[is_kept], weights[is_kept], of_row
+                )
 
     def _fit_subgroups(
         self, logits: Array, true: Array, weights: Array, of_row: Array
@@ -117,7 +134,12 @@ class BaseCalibrated(StepWrapper):
         name = f"subgroup {id(self)}"
         if self._corrections is not None:
             chain = chain.after(subgroup_input(name, self.by, self.subgroups_))
-        return chain.then(*self._steps(name))
+        chain = chain.then(*self._steps(name)).favouring(self._tilt)
+        # A temperature is fitted under the class weights, which then come out. So the
+        # offsets give back exactly the net's decisions. Intercepts need no such help.
+        if self._tilt is not None and isinstance(self.calibrator_, TemperatureScaling):
+            return chain.then(Reweight(-self._tilt))
+        return chain
 
 
 class TemperatureCalibratedClassifier(BaseCalibrated):
@@ -128,6 +150,9 @@ class TemperatureCalibratedClassifier(BaseCalibrated):
     model did not train on [1]_. By default those are the net's own validation rows, so
     the net is the one that would have been trained alone. For a sampler, such as MC
     dropout, the logits are the logarithms of its mean probabilities.
+
+    If the model was trained with class weights or resampling, their effect is taken out
+    of the probabilities, and `predict` still gives the model's own answers.
 
     Read more in the :doc:`User Guide </calibration>`.
 
@@ -262,9 +287,9 @@ class TemperatureCalibratedClassifier(BaseCalibrated):
 class MatrixCalibratedClassifier(BaseCalibrated):
     """Calibrate a classifier class by class, which can remove a bias toward some.
 
-    Such a bias often comes from class weights or resampling. The method is structured
-    matrix scaling [1]_, fitted on rows that the model did not train on. Unlike a
-    temperature, it may change the predicted class.
+    The method is structured matrix scaling [1]_, fitted on rows that the model did not
+    train on. Unlike a temperature, it may change the predicted class. If the model has
+    class weights or a threshold, `predict` applies them to the new probabilities.
 
     Read more in the :doc:`User Guide </calibration>`.
 

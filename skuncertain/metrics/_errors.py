@@ -51,14 +51,15 @@ def expected_calibration_error(
         Which probability to judge. "positive" takes that of the positive class, and
         "top_label" that of the predicted class. "classwise" judges each class against
         the rest, and averages the results. "auto" is "positive" for two classes and
-        "top_label" otherwise.
+        "top_label" otherwise. For multilabel, "auto" averages over the labels, and
+        "positive" pools them.
     labels : array-like of shape (n_classes,), default=None
         The label of each column of `y_proba`. A row whose true label is not among them
         counts as wrong. By default they are the sorted labels of `y_true`. If `y_true`
         lacks a class but clearly holds column numbers, they are 0, 1, 2, ...
     pos_label : label, default=None
         The positive class. By default it is the second of two. For multilabel, it is
-        the one label to measure; by default all are pooled.
+        the one label to measure.
     sample_weight : array-like of shape (n_samples,), default=None
         A weight of 2 counts as the row twice.
 

@@ -47,12 +47,13 @@ def iter_forecasts(
     labels: Data | None,
     pos_label: Any,
     sample_weight: Data | None,
+    pools_labels: bool = False,
 ) -> Iterator[Forecast]:
-    """Check a metric's input, and yield its forecast, or one a class if classwise."""
+    """Check a metric's input, and yield its forecast, or one a class or label."""
     check_option(kind, "kind", KINDS)
     if has_many(y_true):
         yield from _iter_answers(
-            y_true, y_proba, kind, labels, pos_label, sample_weight
+            y_true, y_proba, kind, labels, pos_label, sample_weight, pools_labels
         )
         return
     y, proba = as_labels(y_true, "y_true"), check_proba(y_proba)
@@ -86,9 +87,15 @@ def iter_forecasts(
 
 
 def _iter_answers(
-    y_true: Data, y_proba: Data, kind: str, labels: Any, pos_label: Any, weights: Any
+    y_true: Data,
+    y_proba: Data,
+    kind: str,
+    labels: Any,
+    pos_label: Any,
+    weights: Any,
+    pools: bool,
 ) -> Iterator[Forecast]:
-    """Pool the labelled answers of all rows, or take one label of a multilabel y."""
+    """Pool the labelled answers of all rows, or take a multilabel y label by label."""
     (y, names), proba = (
         as_target(y_true, labels, "y_true"),
         np.asarray(to_host(y_proba)),
@@ -120,10 +127,15 @@ def _iter_answers(
         true = labels[true]
     else:
         names = np.arange(y.shape[1]) if labels is None else np.asarray(labels)
-        if kind == "classwise" or pos_label is not None:
+        if (
+            kind == "classwise"
+            or (kind == "auto" and not pools)
+            or pos_label is not None
+        ):
             chosen = names if pos_label is None else [pos_label]
             chosen = columns_named(chosen, names, "pos_label")
             parts = [(names[c], (columns == c) & (weights > 0)) for c in chosen]
+            parts = [part for part in parts if part[1].any()] or parts
             kind = "positive"
         labels, pos_label = YES_OR_NO, None
     for name, part in parts:
@@ -149,7 +161,8 @@ def one_forecast(
             "kind='classwise' is not available here. Take one class at a time, with "
             "kind='positive' and pos_label."
         )
-    return next(iter_forecasts(y_true, y_proba, kind, labels, pos_label, sample_weight))
+    given = y_true, y_proba, kind, labels, pos_label, sample_weight
+    return next(iter_forecasts(*given, pools_labels=True))
 
 
 def check_proba(y_proba: Data) -> Array:

@@ -1,10 +1,11 @@
 """The bins of a table's columns, chosen on the reference rows."""
 
 import re
+import zlib
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,14 @@ from scipy import sparse
 
 from .._arrays import columns
 from .._arrays.containers import column_names, is_missing
+from .._arrays.validation import FEWEST_STORED
 from .._arrays.values import Vocabulary, as_text
 from .._messages import warn
 from .._typing import Array, Data
 from ..exceptions import DataWarning
 
 _MOST_SPARSE_COLUMNS, _MOST_CATEGORIES, _CATEGORY_BINS = 2000, 1000, 16
+_HIDDEN = "\ufffd"
 _DATE = re.compile(r"(19|20)\d\d[-/][01]\d($|[-/]\d)|\d\d?[-/.]\d\d?[-/.](19|20)\d\d")
 
 
@@ -28,15 +31,24 @@ class Numbers:
         at = np.linspace(0, len(values) - 1, np.clip(len(values) // 20, 2, 10) + 1)
         points = np.unique(values[at.astype(int)] if len(values) else values)
         margin = 2e-7 * np.abs(points) + 1e-300  # allows for rounding to float32
+        counts = np.diff(
+            values.searchsorted([points - margin, points + margin]), axis=0
+        )
+        is_common = counts[0] >= max(len(values) / 50, FEWEST_STORED)
+        # Any other point is someone's own value, so it is rounded, outward at the ends.
+        gaps = np.diff(points) if len(points) > 1 else np.abs(points) + (points == 0)
+        steps = 10 ** np.floor(np.log10(np.append(gaps[:1], gaps)[: len(points)]))
+        rounded = (np.floor(points / steps) + (points == points[-1:])) * steps
+        points = np.where(is_common, points, rounded)
         low, high = points - margin, points + margin
-        common = values.searchsorted(high) - values.searchsorted(low) > len(values) / 50
-        self.edges = np.unique([*low[:-1], *low[common], *high[common], *high[-1:]])
-        ends = values.searchsorted(self.edges)
-        self.is_used = np.diff(ends) > 0
-        spans = (np.unique(values[[a, b - 1]]) for a, b in pairwise(np.unique(ends)))
-        names = (" to ".join(f"{value:.5g}" for value in span) for span in spans)
+        self.edges = np.unique(
+            [*low[:-1], *low[is_common], *high[is_common], *high[-1:]]
+        )
+        self.is_used = np.diff(values.searchsorted(self.edges)) > 0
+        ends = [f"{points[abs(points - edge).argmin()]:.6g}" for edge in self.edges]
+        names = (" to ".join(dict.fromkeys(pair)) for pair in pairwise(ends))
         other = "unlike any in the reference" if len(values) else "present"
-        self.names = ("missing", other, *names)
+        self.names = ("missing", other, *compress(names, self.is_used))
 
     def count(self, column: Array) -> Array:
         values = np.sort(_read_numbers(column))
@@ -62,9 +74,11 @@ def _read_number(value: Any) -> float:
 class Categories:
     """A bin for each value or, if they are many, for groups of about equal size."""
 
-    def __init__(self, words: Array, fewest: int) -> None:
-        common = Counter(words[words != ""]).most_common(_MOST_CATEGORIES)
-        known = {word: n for word, n in common if n >= fewest}
+    def __init__(self, words: Array) -> None:
+        known = {}
+        for word, count in Counter(words[words != ""]).most_common(_MOST_CATEGORIES):
+            if count >= FEWEST_STORED:  # a value that few rows have may name a person
+                known[word if count >= len(words) / 50 else _checksum(word)] = count
         bins, n = np.arange(len(known)), np.array([*known.values()])
         if len(known) > _CATEGORY_BINS:
             groups = (n.cumsum() - n) * _CATEGORY_BINS // n.sum()
@@ -73,7 +87,12 @@ class Categories:
         self.vocabulary = Vocabulary.exactly(["", *known])
         self.bins = np.hstack([0, bins + 2, 1])  # the last is for unseen values (-1)
         parts = (np.array([*known], object)[bins == i] for i in np.unique(bins))
-        names = (f"{a!r:.40}" + (f" or {len(b)} more" if b else "") for a, *b in parts)
+        names = (
+            f"in a set of {len(others) + 1} uncommon ones"
+            if first[0] == _HIDDEN
+            else f"{first!r:.40}" + (f" or {len(others)} more" if others else "")
+            for first, *others in parts
+        )
         self.names = ("missing", "new or rare", *names)
 
     def count(self, column: Array) -> Array:
@@ -81,8 +100,17 @@ class Categories:
             tally = Counter(column.tolist())
         except TypeError:  # cells that hold lists
             tally = Counter(columns.as_words(column))
-        bins = self.bins[self.vocabulary.find(map(as_text, tally))]
+        texts = list(map(as_text, tally))
+        known = self.vocabulary.exact
+        bins = self.bins[
+            self.vocabulary.find(t if t in known else _checksum(t) for t in texts)
+        ]
         return np.bincount(bins, list(tally.values()), len(self.names)).astype(int)
+
+
+def _checksum(word: str) -> str:
+    """Return a stand-in for a value, too short to tell it from all others."""
+    return f"{_HIDDEN}{zlib.crc32(word.encode(errors='replace')) % 2**16}"
 
 
 def _choose_bins(column: Array, is_category: bool) -> tuple[Any, Array]:
@@ -102,11 +130,11 @@ def _choose_bins(column: Array, is_category: bool) -> tuple[Any, Array]:
     if all(map(_DATE.match, distinct)):
         return presence, column
     if len(distinct) <= _CATEGORY_BINS:
-        return Categories(words, fewest=2), words
+        return Categories(words), words
     # Choose the bins on one half and count the other: on the rows that chose them, the
     # most common values would look more common than they are.
     choosing, counted = np.array_split(np.random.default_rng(0).permutation(words), 2)
-    return Categories(choosing, fewest=3), counted
+    return Categories(choosing), counted
 
 
 def _width(X: Data) -> int:

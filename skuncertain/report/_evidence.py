@@ -7,11 +7,13 @@ import numpy as np
 from scipy import stats
 from scipy.special import betaincinv
 
+from .._arrays.validation import FEWEST_STORED
 from .._typing import Array
 from ..metrics import calibration_error_interval, debiased_calibration_error
 from ..selective._promises import Outcomes, Promise
 
 FEWEST_ROWS = 30  # for the intervals that are approximate
+POOLED = object()  # stands for the name of the small subgroups, together
 
 
 class Estimate(NamedTuple):
@@ -51,12 +53,24 @@ def measure(columns: Mapping[str, Array], rows: Array) -> dict[str, Any]:
 
 
 def split(names: list[Any]) -> dict[Any, Array]:
-    """Return each subgroup's rows, with the largest subgroup first."""
+    """Return each subgroup's rows, largest first. Small ones are pooled, and come last.
+
+    A figure for a very few rows would give away their labels, so the pool grows until
+    it has enough.
+    """
     groups: dict[Any, list[int]] = {}
     for row, name in enumerate(names):
         groups.setdefault(name, []).append(row)
     order = sorted(groups, key=lambda name: (-len(groups[name]), str(name)))
-    return {name: np.array(groups[name]) for name in order}
+    pool: list[int] = []
+    while (
+        len(groups) > 1
+        and order
+        and (len(groups[order[-1]]) < FEWEST_ROWS or 0 < len(pool) < FEWEST_STORED)
+    ):
+        pool += groups[order.pop()]
+    named = {name: np.array(groups[name]) for name in order}
+    return named | {POOLED: np.sort(pool)} if pool else named
 
 
 def judge(

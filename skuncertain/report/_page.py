@@ -27,7 +27,7 @@ from .._version import __version__
 from ..metrics._forecasts import one_forecast
 from ..plot._review import promised_rate, review_order
 from ..selective._promises import Outcomes, promises_of
-from ._evidence import FEWEST_ROWS, judge, measure, split
+from ._evidence import FEWEST_ROWS, POOLED, judge, measure, split
 from ._figures import draw
 
 _EPS = np.finfo(float).eps  # the least probability, as in scikit-learn's log loss
@@ -137,8 +137,6 @@ def _assess(model: Description, X: Data, y: Array, by: By | None) -> dict[str, A
         }
 
     groups = {} if by is None else split(names)
-    small = [k for k in groups if len(groups[k]) < FEWEST_ROWS]
-    pooled = np.concatenate([groups[k] for k in small]) if len(small) > 1 else None
     curve, rows = plot.RiskCoverageDisplay.from_predictions, (y, labels, order)
     style: Any = {"strategy": "quantile", "labels": classes, "label": "This model"}
     return {
@@ -151,7 +149,7 @@ def _assess(model: Description, X: Data, y: Array, by: By | None) -> dict[str, A
         "overall": measure(columns, everyone),
         "by": by,
         "subgroups": [(k, measure(columns, groups[k])) for k in groups],
-        "pooled": None if pooled is None else measure(columns, pooled),
+        "pooled": POOLED,
         "review": review,
         "checks": checks,
         "extra_checks": extra_checks,

@@ -18,7 +18,7 @@ from .._arrays.validation import check_patterns
 from .._base import NESTING_ORDER, BaseWrapper
 from .._fit.trainer import Fitted, Trainer, params_named
 from .._model.description import Description, describe
-from .._model.inspection import warn_if_batch_dependent
+from .._model.inspection import check_batches
 from .._model.net_proxy import clone_deeply
 from .._model.pickling import PicklableNets
 from .._model.predictor import Predictor
@@ -168,7 +168,7 @@ class DeepEnsembleClassifier(BaseWrapper):
         # Of several clones, only the first is inspected.
         predictors = list(map(Trainer.inspect, trainers, members))
         for predictor in predictors:
-            warn_if_batch_dependent(predictor, trainer.data.X)
+            check_batches(predictor, trainer.data.X)
         classes = _all_classes(
             list(map(Trainer.classes, trainers, predictors)), predictors
         )
@@ -190,7 +190,9 @@ class DeepEnsembleClassifier(BaseWrapper):
         _check_members_differ(samples, trainer.template)
         self.n_passes_ = sum(map(len, samples))
         first = (
-            predictors[0]._replace(labels=classes) if self._is_list else predictors[0]
+            predictors[0]._replace(labels=classes, offsets=None)
+            if self._is_list
+            else predictors[0]
         )
         self._adopt(first, trainer.classes(first))
 
@@ -206,7 +208,7 @@ class DeepEnsembleClassifier(BaseWrapper):
             params |= pass_on(
                 template, **{k: v for k, v in given.items() if v is not None}
             )
-            check_weighted_fit(template, trainer.data.y, trainer.data.weights, params)
+            check_weighted_fit(template, trainer.data.y, trainer.data.weights)
             trainers.append(replace(trainer, template=template, params=params))
         return trainers
 
@@ -266,7 +268,13 @@ class DeepEnsembleClassifier(BaseWrapper):
             self._inner_chain(predictor, self._answer_classes)
             for predictor in predictors
         ]
-        return Chain(MemberSource(self, members))
+        # Members may differ in their thresholds, whose mean then applies.
+        rules = [m.offsets / len(members) for m in members if m.offsets is not None]
+        return Chain(
+            MemberSource(self, members),
+            offsets=np.sum(rules, axis=0) if rules else None,
+            nets=tuple(net for member in members for net in member.nets),
+        )
 
 
 @dataclass

@@ -13,9 +13,8 @@ from .._arrays.rows import count_rows, sample_rows
 from .._arrays.validation import check_weights, count_effective_rows
 from .._base import NESTING_ORDER, BaseWrapper
 from .._fit.trainer import Fitted, Trainer
-from .._messages import warn
 from .._model.description import Description
-from .._model.inspection import warn_if_batch_dependent
+from .._model.inspection import check_batches
 from .._model.predictor import Predictor
 from .._model.sources import NetSource
 from .._seeding import draw_seed, seeded
@@ -23,7 +22,6 @@ from .._steps.averaging import average_passes
 from .._steps.block import BLOCK_VALUES, Block
 from .._steps.chain import Chain, Source
 from .._typing import Array, Data, Estimator, MemoryLike, RandomState
-from ..exceptions import SampleSizeWarning
 from ._mc_dropout import MAX_PASSES
 from ._posterior import Posterior
 
@@ -158,31 +156,17 @@ class LaplaceClassifier(BaseWrapper):
             self._feature_layer = find_feature_layer(net, few, self.layer)
             mean, self._has_bias = read_weights(net, few, self._feature_layer)
             # Try a few rows first: a wrong layer's Hessian might not fit in memory.
-            first = next(self._iter_linear(predictor, sample_rows(X, 16), mean))
+            some = zip(
+                *self._iter_linear(predictor, sample_rows(X, 256), mean), strict=True
+            )
+            features, logits = map(np.vstack, some)
             batches = self._iter_linear(predictor, X, mean)
             self._posterior = Posterior.fit(mean, batches, weights, prior)
-            self._check_width(*first)
+        if prior is None:
+            self._posterior = self._posterior.narrowed(features, logits)
         self.layer_ = self._feature_layer[0]
         self.prior_precision_ = self._posterior.prior_precision
         self._adopt(predictor, trainer.classes(predictor))
-
-    def _check_width(self, features: Array, logits: Array) -> None:
-        """Warn if the Gaussian is so wide that noise swamps the net's predictions."""
-        normals = self._posterior.draw_normals(self.seed_, min(self.n_passes_, 10))
-        passes = logits + self._posterior.deviations(features, normals)
-        own, drawn = (
-            average_passes(two_columns(z)).proba for z in (logits[None], passes)
-        )
-        top = np.arange(len(own)), own.argmax(axis=1)
-        if drawn[top].mean() < own[top].mean() / 3:
-            warn(
-                SampleSizeWarning,
-                f"The passes give the net's own prediction a mean probability of "
-                f"{drawn[top].mean():.2g}, where the net gives {own[top].mean():.2g}, "
-                "so they are mostly noise. Fit on more of the rows that the net was "
-                "trained on, or raise prior_precision "
-                f"above {self._posterior.prior_precision:.3g}.",
-            )
 
     def _inspect_net(self, trainer: Trainer, fitted: Fitted) -> Predictor:
         predictor = trainer.inspect(fitted)
@@ -197,7 +181,7 @@ class LaplaceClassifier(BaseWrapper):
                 "instead, set `output` to what it returns."
             )
         trainer.check_labels(trainer.classes(predictor))
-        warn_if_batch_dependent(predictor, trainer.data.X)
+        check_batches(predictor, trainer.data.X)
         return predictor
 
     def _iter_linear(

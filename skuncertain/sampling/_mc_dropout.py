@@ -13,7 +13,7 @@ from .._base import NESTING_ORDER, BaseWrapper
 from .._fit.trainer import Trainer
 from .._messages import warn
 from .._model.description import Description
-from .._model.inspection import is_batch_independent
+from .._model.inspection import check_batches
 from .._model.predictor import Predictor
 from .._seeding import draw_seed, seeded
 from .._steps.answers import subsample_answers
@@ -191,7 +191,9 @@ class MCDropoutClassifier(BaseWrapper):
             )
 
     def _check_passes(self, predictor: Predictor, X: Data) -> None:
-        """Refuse identical passes, and warn of anything that makes them unreliable."""
+        """Refuse passes that are identical, or that are not just the net's dropout."""
+        from .._torch.dropout.passes import HARMLESS
+
         passes, differ = self._passes(predictor, min(self.n_passes_, 8)), False
 
         def predict_proba(rows: Data) -> Array:
@@ -202,7 +204,7 @@ class MCDropoutClassifier(BaseWrapper):
             differ |= not np.allclose(logits, logits[0], rtol=1e-6, atol=1e-7)
             return samples_by_row(average_passes(logits))
 
-        is_steady = is_batch_independent(predict_proba, X)
+        check_batches(predictor, X, predict_proba)
         caveats, self._decisions = sorted(passes.caveats), passes.decisions
         if not differ:  # with a very low dropout rate, only later passes may differ
             passes = self._passes(predictor, self.n_passes_)
@@ -215,13 +217,8 @@ class MCDropoutClassifier(BaseWrapper):
                 " For a net with no dropout, use LaplaceClassifier."
                 + "".join(f" {caveat}" for caveat in caveats)
             )
-        if not is_steady:
-            caveats.append(
-                "A row's result depends on the other rows or on the call. Even in "
-                "evaluation mode, the module uses statistics of the batch, state kept "
-                "between calls, or random numbers from outside torch. For repeatable "
-                "results, make the module do so only in training mode."
-            )
+        if faults := [caveat for caveat in caveats if caveat not in HARMLESS]:
+            raise ValueError(" ".join(faults) + " Or use LaplaceClassifier.")
         for caveat in caveats:
             warn(NetWarning, caveat)
 

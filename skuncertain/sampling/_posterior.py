@@ -7,7 +7,7 @@ same for all rows. In the factors' eigenvectors, the weights are then independen
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -18,12 +18,14 @@ from scipy.optimize import brentq
 from .._arrays.containers import namespace
 from .._arrays.logits import log_softmax, two_columns
 from .._arrays.rows import iter_chunks
+from .._steps.averaging import average_passes
 from .._steps.block import BLOCK_VALUES
 from .._typing import Array
 
 # Above this many random numbers, passes share some. Changing it would change the
 # predictions of saved models.
 _MAX_NORMALS = 2**22
+_MAX_DIVERGENCE = 0.002  # what the passes may add to a calibrated net's log loss
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,23 @@ class Posterior:
             prior_precision = _likeliest_precision(curvature, np.square(mean).sum())
         scale = 1 / np.sqrt(curvature + prior_precision)
         return cls(mean, feature_axes, logit_axes, scale, prior_precision)
+
+    def narrowed(self, features: Array, logits: Array) -> Self:
+        """Raise the prior precision until the passes keep the net's own answers.
+
+        A net that fits its rows well has hardly any curvature on them, so the likeliest
+        precision leaves noise that swamps its logits.
+        """
+        normals, own = self.draw_normals(0, 8), log_softmax(two_columns(logits))
+        while True:
+            moves = self.deviations(features, normals)
+            drawn = average_passes(two_columns(logits + np.vstack([moves, -moves])))
+            divergence = np.sum(np.exp(own) * (own - drawn.log_proba), axis=1).mean()
+            if not divergence > _MAX_DIVERGENCE:
+                return self
+            more = self.prior_precision / 2
+            scale, precision = (self.scale**-2 + more) ** -0.5, 3 * more
+            self = replace(self, scale=scale, prior_precision=precision)
 
     def draw_normals(self, seed: int, n_passes: int) -> Array:
         """Return standard normal numbers of shape (n_passes, n_features, n_logits).

@@ -1,6 +1,7 @@
 """A classifier that says which of its predictions need a person."""
 
 from collections.abc import Mapping
+from itertools import compress
 from numbers import Real
 from typing import Any, ClassVar
 
@@ -9,13 +10,14 @@ import numpy as np
 from .._arrays.answers import Task, refuse_many
 from .._arrays.labels import encode, find_columns, preview, refuse_padding
 from .._arrays.logits import pick
-from .._arrays.validation import check_fraction
+from .._arrays.validation import FEWEST_STORED, check_fraction, check_weights
 from .._fit.data import FitData
 from .._fit.outputs import UNTUNED, Outputs
 from .._fit.splits import Need, check_single_split
 from .._fit.trainer import Trainer
 from .._messages import warn
 from .._model.description import Description, describe
+from .._model.rules import has_rule
 from .._step_wrapper import StepWrapper
 from .._steps.answers import reduce_answers, share_wrong
 from .._steps.block import Block, score_named
@@ -23,7 +25,7 @@ from .._steps.chain import Chain
 from .._steps.decisions import Review
 from .._steps.subgroups import By, find_subgroups, subgroup_input, subgroups_of
 from .._typing import Array, Data, Estimator, Measure, MemoryLike, RandomState
-from ..exceptions import AssumptionWarning, DataWarning, UnusedSettingWarning
+from ..exceptions import DataWarning, UnusedSettingWarning
 from ._costs import cost_matrix
 from ._joint_thresholds import fit_thresholds
 from ._promises import Budget, Outcomes, Promise, Rates, check_rates, promises_of
@@ -214,8 +216,12 @@ class SelectiveClassifier(StepWrapper):
 
     def _ranks_by(self, model: Description) -> Measure | None:
         """Return the named measure that alone orders the rows, if there is one."""
-        is_plain = self.costs is None and isinstance(self.measure, str)
-        return model.resolve(self.measure) if is_plain else None
+        is_plain = self.costs is None and not has_rule(model)
+        return (
+            model.resolve(self.measure)
+            if is_plain and isinstance(self.measure, str)
+            else None
+        )
 
     def _fit_step(self, outputs: Outputs) -> None:
         data, classes, task, rng = (
@@ -224,15 +230,15 @@ class SelectiveClassifier(StepWrapper):
             outputs.task,
             outputs.rng,
         )
-        self._warn_of_limits(data)
         model = describe(self.estimator_)
         subgroups, of_row = self._find_subgroups(outputs)
         self.costs_, promises = self._read_terms(classes, task)
         self._reduce = "mean" if self.max_wrong_share else "max"
         self.measure_ = model.resolve(self.measure)
-        if self.costs is not None and self.measure in ("least_confidence", "auto"):
+        has_costs = self.costs is not None or outputs.chain.offsets is not None
+        if has_costs and task is None and self.measure in ("least_confidence", "auto"):
             self.measure_ = "review"
-        chain = outputs.chain.then(self._review(np.inf))
+        chain = self._review(outputs.chain, np.inf)
         if task is None:
             reducers = score_named("decision"), score_named("review"), _doubt
             found = chain.collect(data.X, *reducers)
@@ -243,9 +249,11 @@ class SelectiveClassifier(StepWrapper):
             outcomes, counts = self._judge_rows(chain, data.X, data.y, task)
             # A prediction for each threshold: each label absent in turn, then none.
             predictions = 1 - np.eye(outcomes.true.shape[1] + 1)[:, :-1]
-        if self._has_promise and data.groups is None:
-            counts &= data.is_evidence()
-        _warn_of_other_shares(model, data.y)
+        counts &= self._is_counted(data, rng)
+        if self.max_error is not None or not self._has_promise:
+            _check_shares(model, data.y)
+        if self._has_promise:
+            outputs.refuse_training_rows(model)
         parts = {
             name: outcomes.take(counts & (of_row == i))
             for i, name in enumerate(subgroups)
@@ -261,14 +269,32 @@ class SelectiveClassifier(StepWrapper):
         by_subgroup = dict(zip(subgroups, each, strict=True))
         self.threshold_: Any = each[0] if self.by is None else by_subgroup
 
+    def _is_counted(self, data: FitData, rng: np.random.RandomState) -> Array:
+        """Tell which rows set the threshold. A promise needs independent ones."""
+        weights = check_weights(data.weights, len(data))
+        if np.ptp(weights[weights > 0]):
+            warn(
+                UnusedSettingWarning,
+                "The threshold does not take sample_weight: it counts every row once, "
+                "unless its weight is 0.",
+            )
+        if not self._has_promise:
+            return weights > 0
+        if data.groups is None:
+            return (weights > 0) & data.is_evidence()
+        return (weights > 0) & np.isin(np.arange(len(data)), data.one_per_unit(rng))
+
     def _find_subgroups(self, outputs: Outputs) -> tuple[list[Any], Array]:
-        """Return the subgroups among all rows, and each held-out row's index."""
+        """Return the subgroups worth naming, and each held-out row's index or -1."""
         if self.by is None:
             return find_subgroups(None, outputs.data.X)
-        known = find_subgroups(self.by, outputs.whole.X)[0]
+        found, of_row = find_subgroups(self.by, outputs.whole.X)
+        known = list(compress(found, np.bincount(of_row) >= FEWEST_STORED))
+        if not known:
+            raise ValueError(f"by gives no subgroup of {FEWEST_STORED} rows or more.")
         positions = {name: position for position, name in enumerate(known)}
         names = subgroups_of(self.by, outputs.data.X)
-        return known, np.array([positions[name] for name in names])
+        return known, np.array([positions.get(name, -1) for name in names])
 
     def _judge_rows(
         self, chain: Chain, X: Data, y: Array, task: Task
@@ -311,21 +337,6 @@ class SelectiveClassifier(StepWrapper):
         promises = promises_of(self.max_error, self.max_miss, classes)
         return costs, promises or [Budget(self.review_fraction)]
 
-    def _warn_of_limits(self, data: FitData) -> None:
-        if data.groups is not None and self._has_promise:
-            warn(
-                AssumptionWarning,
-                "Promises are made for independent rows. If the rows of a group tend "
-                "to be wrong together, promises fail more often than confidence_level "
-                "says. To keep them, freeze the trained model, and fit this wrapper on "
-                "one row of each group.",
-            )
-        if data.weights is not None:
-            warn(
-                UnusedSettingWarning,
-                "The threshold does not take sample_weight: it counts every row once.",
-            )
-
     def accept(self, X: Data) -> Array:
         """Tell which rows' predictions to accept.
 
@@ -341,19 +352,20 @@ class SelectiveClassifier(StepWrapper):
         """
         return self._predict_score(X, "accepted")
 
-    def _review(self, thresholds: Any, subgroup: str | None = None) -> Review:
-        return Review(self.measure_, self.costs_, thresholds, subgroup, self._reduce)
+    def _review(self, chain: Chain, thresholds: Any, name: str | None = None) -> Chain:
+        terms = self.measure_, self.costs_, thresholds, name, self._reduce
+        return chain.then(Review(*terms, chain.offsets))._replace(offsets=None)
 
     def _extend(self, chain: Chain) -> Chain:
         if self.by is None:
-            return chain.then(self._review(self.threshold_))
+            return self._review(chain, self.threshold_)
         known = np.reshape([*self.threshold_.values()], (len(self.threshold_), -1))
         if self._task is None:
             known = np.broadcast_to(known, (len(known), len(self.classes_)))
         table = np.vstack([known, np.full(known.shape[1], -np.inf)])  # unseen subgroups
         name = f"subgroup {id(self)}"
         chain = chain.after(subgroup_input(name, self.by, self.threshold_))
-        return chain.then(self._review(table, name))
+        return self._review(chain, table, name)
 
 
 def _doubt(block: Block) -> Array:
@@ -364,8 +376,8 @@ def _doubt(block: Block) -> Array:
     return 1 - pick(block.scores[UNTUNED](), block.decision)
 
 
-def _warn_of_other_shares(model: Description, y: Array) -> None:
-    """Warn if the model expects other shares of the classes than the rows have."""
+def _check_shares(model: Description, y: Array) -> None:
+    """Refuse rows whose classes have other shares than the model expects."""
     for shift in (wrapper for wrapper in model.wrappers if wrapper._shifts_priors):
         if np.array_equal(shift.priors_, shift.source_priors_):
             continue  # it changes nothing
@@ -374,10 +386,9 @@ def _warn_of_other_shares(model: Description, y: Array) -> None:
         shares = counts / len(y)
         standard_error = np.sqrt(np.maximum(shares, shift.priors_) / len(y))
         if (np.abs(shares - shift.priors_) > 4 * standard_error + 0.02).any():
-            warn(
-                AssumptionWarning,
-                "The thresholds are set on rows whose classes have other shares "
-                "than PriorShiftClassifier expects, so a budget or max_error will "
+            raise ValueError(
+                "The thresholds would be set on rows whose classes have other shares "
+                "than PriorShiftClassifier expects, so a budget or max_error would "
                 "not hold. Freeze the PriorShiftClassifier, and fit the "
                 "SelectiveClassifier on rows with the new shares.",
             )

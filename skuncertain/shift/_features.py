@@ -22,20 +22,9 @@ from ._tables import TableEncoder
 CHUNK_ROWS = 2**10  # the most rows whose features are in memory at once
 
 
-def iter_leaves(
-    model: Description, X: Data, transform: Callable = Description.transform
-) -> Iterator[tuple[Description, Any]]:
-    """Yield each innermost model, and the rows as that model receives them."""
-    rows = transform(model, X)
-    if not model.is_wrapper:
-        yield model, rows
-    for member in model.members:
-        yield from iter_leaves(member, rows, transform)
-
-
 @dataclass(frozen=True)
 class FeatureMap:
-    """How to get the features of each model that `iter_leaves` yields.
+    """How to get the features of each model that `leaf_inputs` yields.
 
     The features of an ensemble's nets are concatenated. Members that are not nets are
     taken to receive the same table, so only the first of them adds it.
@@ -46,7 +35,7 @@ class FeatureMap:
     @classmethod
     def fit(cls, model: Description, X: Data, layer: str | None) -> "FeatureMap":
         leaves: list[Any] = []
-        for leaf, rows in iter_leaves(model, X):
+        for leaf, rows in model.leaf_inputs(X):
             if leaf.is_net:
                 from .._torch.inference.features import find_feature_layer
 
@@ -65,6 +54,11 @@ class FeatureMap:
                 leaves.append(TableEncoder().fit(rows))
         return cls(tuple(leaves))
 
+    def forget_outliers(self) -> None:
+        """Drop the extreme values that fit had to hide, but that few rows have."""
+        for how in (how for how in self.leaves if isinstance(how, TableEncoder)):
+            how.sentinels = vars(how).pop("common_sentinels")
+
     @property
     def layer(self) -> str | None:
         return next((how[0] for how in self.leaves if isinstance(how, tuple)), None)
@@ -72,7 +66,7 @@ class FeatureMap:
     def transform(self, model: Description, X: Data) -> Any:
         """Return a table of floats, which is sparse if the classifier's was."""
         parts = []
-        for (leaf, rows), how in zip(iter_leaves(model, X), self.leaves, strict=True):
+        for (leaf, rows), how in zip(model.leaf_inputs(X), self.leaves, strict=True):
             if isinstance(how, TableEncoder):
                 parts.append(how.transform(rows))
             elif how is not None:
@@ -118,9 +112,7 @@ class FeatureSource(Source):
 
     def trace(self, tracer: Any) -> Callable[[], Block]:
         predict = self._inner.trace(tracer)
-        leaves = iter_leaves(
-            self._model, tracer, lambda m, t: t.through(m.transformers)
-        )
+        leaves = self._model.leaf_inputs(tracer, lambda m, t: t.through(m.transformers))
         pairs = zip(leaves, self._features.leaves, strict=True)
         parts = [at.features(leaf.final, layer) for (leaf, at), layer in pairs]
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from .._arrays.labels import distinct, encode
 from .._arrays.rows import take_rows
-from .._arrays.validation import check_fraction
+from .._arrays.validation import FEWEST_STORED, check_fraction
 from .._fit.outputs import Outputs
 from .._fit.splits import Need, check_single_split
 from .._messages import warn
@@ -169,11 +169,17 @@ class NoveltyAwareClassifier(StepWrapper):
     def _store_rows(self, outputs: Outputs) -> None:
         """Keep the features of some training rows, for new rows to be compared with."""
         data, known = outputs.whole, outputs.trained_on
+        known = known if data.weights is None else known[data.weights[known] > 0]
         has_copy = np.zeros(len(data), bool)
         if data.groups is None:
             has_copy = np.bincount(data.units)[data.units] > 1
             known = known[np.unique(data.units[known], return_index=True)[1]]
         known = np.sort(outputs.rng.permutation(known)[:MAX_ROWS])
+        if len(known) < FEWEST_STORED:
+            raise ValueError(
+                f"Novelty stores means of {FEWEST_STORED} distinct rows or more, but "
+                f"only {len(known)} of n_samples={len(data)} are left. Use more rows."
+            )
         predictor, rows = self._predictor(), take_rows(data.X, known)
         if outputs.task is not None:  # a row has no one class
             labels = np.zeros(len(known), int)
@@ -185,6 +191,7 @@ class NoveltyAwareClassifier(StepWrapper):
         self.layer_ = self._features.layer
         features = self._features.transform(predictor.description, rows)
         self._reference = Reference.fit(features, encode(labels, distinct(labels)))
+        self._features.forget_outliers()
         self._copied = 0.0, 0.0
         if has_copy[known].any():
             own = self._reference.distance(features[has_copy[known]]).max()

@@ -11,7 +11,7 @@ from .._arrays.labels import columns_named, distinct, encode, preview
 from .._arrays.rows import check_rows
 from .._arrays.validation import check_weights
 from .._arrays.values import Vocabulary
-from .._fit.bias import describe_bias
+from .._fit.bias import describe_bias, is_overfitted
 from .._fit.data import FitData
 from .._fit.outputs import Outputs
 from .._fit.splits import Need
@@ -156,6 +156,7 @@ class PriorShiftClassifier(StepWrapper):
         self.source_priors_ = np.maximum(mean, np.finfo(float).eps)
         self.priors_ = self.source_priors_.copy() if shares is None else shares
         self._mixtures = self._fit_mixtures(outputs, proba)
+        self._tilt = outputs.log_class_weights(self)  # new shares take it out
 
     def _fit_mixtures(self, outputs: Outputs, proba: Array) -> list[Mixture]:
         """Summarise predictions on rows that were not memorised, for `adapt`."""
@@ -167,7 +168,7 @@ class PriorShiftClassifier(StepWrapper):
             return [Mixture.fit(proba, true, weights)]
         seen = np.bincount(true, weights, proba.shape[1]) + 0.5
         posterior = normalize(proba * seen / self.source_priors_, "l1")
-        if not _is_overfitted(posterior, true):
+        if not is_overfitted(posterior, true, 2):
             found = [] if outputs.out_of_fold else [Mixture.fit(proba, true, weights)]
             return [*found, Mixture.fit(proba, posterior, weights)]
         if outputs.is_frozen:  # it was given its own training rows
@@ -240,14 +241,9 @@ class PriorShiftClassifier(StepWrapper):
     def _extend(self, chain: Chain) -> Chain:
         with np.errstate(divide="ignore"):
             shift = np.log(self.priors_ / self.source_priors_)
-        return chain.then(Reweight(shift)) if shift.any() else chain
-
-
-def _is_overfitted(proba: Array, true: Array) -> bool:
-    """Tell whether rows are predicted clearly better than their probabilities say."""
-    gain = proba[np.arange(len(true)), true] - np.sum(proba**2, axis=1)
-    is_better = gain.sum() > 2 * np.sqrt(gain @ gain)
-    return len(true) >= 100 and (is_better or (proba.argmax(axis=1) == true).all())
+        return (
+            chain.then(Reweight(shift)).favouring(self._tilt) if shift.any() else chain
+        )
 
 
 def _source_shares(proba: Array, rows: FitData, classes: Array) -> Array:

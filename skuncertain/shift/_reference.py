@@ -1,4 +1,4 @@
-"""Novelty: the distance from a row's features to those of the nearest training row.
+"""Novelty: the distance from a row's features to the nearest few training rows' mean.
 
 An unusual row may change the size of the features, as an extreme number does, or only
 their direction, as a strange image does. To catch both, the features are concatenated
@@ -17,6 +17,7 @@ from sklearn.utils.extmath import randomized_svd, row_norms
 
 from .._arrays.containers import is_tensor, namespace
 from .._arrays.rows import iter_chunks
+from .._arrays.validation import FEWEST_STORED
 from .._typing import Array
 
 MAX_ROWS = 4096
@@ -36,7 +37,7 @@ class Reference:
     directions: Array  # (2 * n_features, n_directions); projects and whitens
     variances: Array  # along each direction, before whitening
     rest_variance: float  # the mean variance of the discarded components
-    points: Array  # the stored rows, projected and whitened
+    points: Array  # means of nearby rows, projected and whitened
     half_squares: Array  # half of each point's squared length
 
     @classmethod
@@ -62,7 +63,7 @@ class Reference:
         floor = floor if total > 1e-12 * (mean @ mean) else 1.0
         variances = variances.clip(min=0) + floor
         whiten = rotation / np.sqrt(variances)
-        points = (inside @ whiten).astype(np.float32)
+        points = _local_means((inside @ whiten).astype(np.float32))
         return cls(
             length=length,
             mean=mean,
@@ -92,6 +93,23 @@ class Reference:
             return (points @ known.T - halves).argmax(1)
         products = (rows @ known.T for rows in iter_chunks(points, _SEARCH_ROWS))
         return np.concatenate([np.subtract(p, halves, p).argmax(1) for p in products])
+
+
+def _local_means(points: Array) -> Array:
+    """Replace points by the means of small clusters, so that no one row is stored.
+
+    The farthest point that is left takes its nearest neighbours, as in the
+    microaggregation of Domingo-Ferrer and Torra (2005). Spare points join the last.
+    """
+    squares, means = row_norms(points, squared=True), []
+    cost, n_left = squares / 2, len(points)  # it is infinite once a point is taken
+    for point in np.argsort(-squares):
+        if cost[point] < np.inf:
+            size = FEWEST_STORED if n_left >= 2 * FEWEST_STORED else n_left
+            near = np.argpartition(cost - points @ points[point], size - 1)[:size]
+            means.append(points[near].mean(axis=0))
+            cost[near], n_left = np.inf, n_left - size
+    return np.array(means)
 
 
 def _beside_copy(features: Features, length: float) -> Features:

@@ -1,5 +1,6 @@
 """Putting a table's columns on one scale, whatever they hold."""
 
+from collections import Counter
 from collections.abc import Iterable
 from itertools import repeat
 from typing import Any, Self
@@ -18,10 +19,12 @@ from .._arrays.columns import (
     values_of,
 )
 from .._arrays.containers import column_names
+from .._arrays.validation import FEWEST_STORED
 from .._arrays.values import Vocabulary
 from .._typing import Array, Data
 
 _MOST_CATEGORIES = 100
+_RARE = "\ufffd rare"  # names the categories that fit saw seldom, or never
 _MISSING_DISTANCE = 2.0  # how far a missing value lies from the mean, after scaling
 _FAR = 1e12
 
@@ -33,10 +36,11 @@ class TableEncoder:
         self.is_sparse = sparse.issparse(X)
         if self.is_sparse:
             X = sparse.csc_matrix(X, dtype=float, copy=True)
-            self.sentinels = _find_sentinels(
-                np.split(X.data, X.indptr[1:-1]), repeat(0)
-            )
-            self.scaler = MaxAbsScaler().fit(self._hide_sentinels(X))
+            self._find_sentinels(np.split(X.data, X.indptr[1:-1]), repeat(0))
+            # A column's largest value is someone's own, so it is rounded.
+            largest = abs(self._hide_sentinels(X)).nanmax(axis=0).toarray().clip(1e-300)
+            rounded = np.where(largest > 1e-300, 2 ** np.log2(largest).round(), 1)
+            self.scaler = MaxAbsScaler().fit(rounded)
             return self
         self.names = column_names(X)
         columns = _columns(X)
@@ -47,7 +51,7 @@ class TableEncoder:
         ]
         numbers, words = self._split(X)
         medians = np.ma.median(np.ma.masked_invalid(numbers), axis=0).filled(0)
-        self.sentinels = _find_sentinels(numbers.T, medians)
+        self._find_sentinels(numbers.T, medians)
         known = np.ma.masked_invalid(self._hide_sentinels(numbers))
         self.mean = known.mean(axis=0).filled(0)
         # Standardising a rare indicator would turn it into an outlier.
@@ -62,7 +66,7 @@ class TableEncoder:
             sparse_output=False,
         )
         if words:
-            self.encoder.fit(np.column_stack(list(map(as_words, words))))
+            self.encoder.fit(np.column_stack(list(map(_pool_rare, words))))
         columns = getattr(self.encoder, "categories_", [])
         self.vocabularies = list(map(Vocabulary, columns))
         return self
@@ -79,12 +83,18 @@ class TableEncoder:
         parts = [np.nan_to_num(scaled), _MISSING_DISTANCE * np.isnan(scaled)]
         if words:
             known = zip(self.encoder.categories_, self.vocabularies, words, strict=True)
-            # Unseen values (position -1) get a name that is too long to be a category.
-            names = [
-                np.append(c, max(c, key=len) + "?")[v.find(x)] for c, v, x in known
-            ]
+            names = [np.append(c, _RARE)[v.find(x)] for c, v, x in known]
             parts.append(self.encoder.transform(np.column_stack(names)))
         return np.hstack(parts)
+
+    def _find_sentinels(
+        self, columns: Iterable[Array], centres: Iterable[float]
+    ) -> None:
+        found = _find_sentinels(columns, centres)
+        self.sentinels = {j: values for j, (values, _) in found.items()}
+        self.common_sentinels = {
+            j: v[n >= FEWEST_STORED] for j, (v, n) in found.items()
+        }
 
     def _hide_sentinels(self, X: Any) -> Any:
         """Replace sentinel values by NaN, in place, in an array or a CSC matrix."""
@@ -105,7 +115,7 @@ class TableEncoder:
 
 def _find_sentinels(
     columns: Iterable[Array], centres: Iterable[float]
-) -> dict[int, Array]:
+) -> dict[int, tuple[Array, Array]]:
     """Find placeholder values, such as 999999, that would dominate a column's scale.
 
     They lie five times as far from the centre as any other value, which is rare in a
@@ -119,9 +129,15 @@ def _find_sentinels(
         top = np.unique(distances)[-6:]
         for last in top[:-1][top[1:] / 5 > top[:-1]]:
             if np.mean(distances > last) <= 0.1:
-                found[j] = np.unique(column[distances > last])
+                found[j] = np.unique(column[distances > last], return_counts=True)
                 break
     return found
+
+
+def _pool_rare(column: Array) -> Array:
+    """Return a column as words, with one name for all that are too rare to store."""
+    counts = Counter(words := as_words(column))
+    return np.array([w if counts[w] >= FEWEST_STORED else _RARE for w in words], object)
 
 
 def _columns(X: Any) -> list[Array]:

@@ -196,9 +196,9 @@ class Batches:
         values, mask = as_answers(table, self.output_shape, self._inputs, task)
         return values, {} if mask is None else {"mask": mask.cpu().numpy}
 
-    def scores(self, net: Net, batch: Batch) -> Tensor:
+    def scores(self, net: Net, batch: Batch, training: bool = False) -> Tensor:
         """Run a copy of the net, and skip any losses that it returns first."""
-        returned = net.evaluation_step(batch, training=False)
+        returned = net.evaluation_step(batch, training=training)
         return scores_in(returned[n:] if (n := self._n_losses) else returned)
 
     def take(self, rows: Array) -> Batch:

@@ -18,9 +18,7 @@ from torch.utils.data import DataLoader
 from ..._arrays.containers import column_names, is_dataset, is_missing, unmask
 from ..._arrays.datasets import Collate, as_pair
 from ..._arrays.rows import sample_rows
-from ..._messages import warn
 from ..._typing import Data, Net
-from ...exceptions import DataWarning
 from ..compat import uncompiled
 from ..tensors import (
     ARRAYS,
@@ -159,7 +157,11 @@ def find_dtypes(
     options = [_dtype_options(tensor, real) for tensor in list_tensors(inputs)]
     likeliest, floats = [choices[0] for choices in options], [real] * len(options)
     mixes = [c if c[0] in (real, torch.bool) else (torch.int64, real) for c in options]
-    for dtypes in [likeliest, floats, *map(list, islice(product(*mixes), 98))]:
+    # A module that takes float64 casts it itself, perhaps after centring large values.
+    pairs = zip(list_tensors(inputs), likeliest, strict=True)
+    given = [t.dtype if t.dtype == torch.float64 else dtype for t, dtype in pairs]
+    first = [given] if given != likeliest else []
+    for dtypes in [*first, likeliest, floats, *map(list, islice(product(*mixes), 98))]:
         with suppress(Exception):
             run(cast_batch(inputs, dtypes))
             return dtypes
@@ -196,7 +198,9 @@ def cast_whole(net: Net, X: Data, run: Callable[[Batch], object]) -> Data:
     X, real = as_arrays(net, X), float_dtype(net)
     is_stock = has_stock_loading(net) and list_tensors(X, ARRAYS)
     few = with_tensors(sample_rows(X, min(2, batch_size_of(net)))) if is_stock else []
-    if all(len(_dtype_options(tensor, real)) == 1 for tensor in list_tensors(few)):
+    tensors = list_tensors(few)
+    is_wide = any(tensor.dtype == torch.float64 != real for tensor in tensors)
+    if not is_wide and all(len(_dtype_options(t, real)) == 1 for t in tensors):
         return map_tensors(lambda array: _cast_floats(array, real), X, ARRAYS)
     dtypes = iter(find_dtypes(net, few, run))
     return map_tensors(lambda array: _with_dtype(array, next(dtypes)), X, ARRAYS)
@@ -221,20 +225,18 @@ def _with_dtype(array: Any, dtype: torch.dtype) -> Any:
     return shareable(array, numpy_dtype)
 
 
-def warn_if_rounded_away(X: Data, real: torch.dtype) -> None:
-    """Warn of a float64 column whose variation is lost in the net's dtype."""
-    if not (isinstance(X, np.ndarray) or hasattr(X, "columns")):
+def check_precision(X: Data, cast: Data) -> None:
+    """Refuse a float64 column whose variation is lost in the dtype that a net takes."""
+    is_table = isinstance(X, np.ndarray) or hasattr(X, "columns")
+    few = np.asarray(sample_rows(X, 100)) if is_table else np.empty(0)
+    if few.ndim != 2 or few.dtype != np.float64 or not isinstance(cast, ARRAYS):
         return
-    few = np.asarray(sample_rows(X, 100))
-    if few.ndim != 2 or few.dtype != np.float64:
-        return
-    spread = np.ptp(few, axis=0)
-    size = np.abs(few[0])
-    is_lost = (1e-12 * size < spread) & (spread < 8 * torch.finfo(real).eps * size)
-    if is_lost.any():
-        warn(
-            DataWarning,
-            f"Columns {np.flatnonzero(is_lost)[:5].tolist()} of X vary by too little "
-            f"for their size: rounding to the net's {real} erases the differences. "
-            "Put a StandardScaler before the net.",
-        )
+    if (real := as_tensor(cast[:1]).dtype).is_floating_point:
+        spread, size = np.ptp(few, axis=0), np.abs(few[0])
+        is_lost = (spread > 1e-3) & (spread < 8 * torch.finfo(real).eps * size)
+        if is_lost.any() and real.itemsize > 2:
+            raise ValueError(
+                f"Columns {np.flatnonzero(is_lost)[:5].tolist()} of X vary by too "
+                f"little for their size: rounding to the net's {real} erases the "
+                "differences. Put a StandardScaler before the net."
+            )

@@ -181,3 +181,26 @@ def _is_blank(value: Any) -> bool:
         return False
     first = value.flatten()[0].item()
     return first == 0 or first <= _BLOCKED or not value.is_floating_point()
+
+
+class OutsideMasks(OperatorMode):
+    """Collects the masks that were made outside torch, as by NumPy, and erase data."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.masks: list[bytes] = []
+        self._made: dict[int, Tensor] = {}
+
+    def intercept(self, func: Operator, args: tuple, kwargs: dict) -> object:
+        name, result = name_of(func), func(*args, **kwargs)
+        inputs = [tensor for tensor in list_tensors(args) if tensor.numel() > 1]
+        made = [tensor for tensor in inputs if id(tensor) in self._made]
+        if (
+            name == "lift_fresh"
+            or 0 < len(made) == len(inputs)
+            or (made and name in _RESHAPES)
+        ):
+            self._made |= {id(tensor): tensor for tensor in list_tensors(result)}
+        elif made and _erases(_Draw(False), made[0], name, args):
+            self.masks.append((made[0] != 0).cpu().numpy().tobytes())
+        return result

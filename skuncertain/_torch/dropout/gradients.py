@@ -23,6 +23,8 @@ CANNOT = "method='linear' needs the output's gradient, but {}. Use method='sampl
 _HAND_MADE = CANNOT.format(
     "a dropout mask that comes from a comparison, or is used as a condition, has none"
 )
+_STEPS = {"round", "floor", "ceil", "trunc", "sign", "sgn", "heaviside"}
+_CHOICES = {"gt", "ge", "lt", "le", "argmin", "argmax"}  # steps, if a `detach` follows
 
 
 class MeanDropout(FixedDropout):
@@ -34,6 +36,7 @@ class MeanDropout(FixedDropout):
         self._noise: dict[MaskSpec, Tensor] = {}  # each mask's noise, of variance 1
         self._saved: dict[int, list[list[Tensor]]] = {}  # autograd's tensors, by memory
         self._written: list[int] = []
+        self._has_chosen = False
 
     def record(self, forward: Callable[[], Tensor]) -> Tensor:
         hooks = saved_tensors_hooks(self._save, lambda box: box[0])
@@ -44,6 +47,7 @@ class MeanDropout(FixedDropout):
     def intercept(self, func: Operator, args: tuple, kwargs: dict) -> object:
         with torch.inference_mode(False), tracking_views(True):
             args, kwargs = map_tensors(_as_constant, (args, kwargs))
+            self._refuse_steps(name_of(func), args)
             if name_of(func) == "detach":  # it would hide the dropout before it
                 return torch.ops.aten.alias(args[0])
             # The module may overwrite what its gradient needs.
@@ -55,6 +59,15 @@ class MeanDropout(FixedDropout):
         is_lookup = name_of(func) == "index" and len(list_tensors(args[1])) == 1
         self.may_reorder |= is_lookup or may_reorder(func, result)
         return result
+
+    def _refuse_steps(self, name: str, args: tuple) -> None:
+        """Refuse to round what dropout has reached, as in a straight-through layer."""
+        if any(tensor.requires_grad for tensor in list_tensors(args[:1])):
+            self._has_chosen |= name in _CHOICES
+            if name in _STEPS or (name == "detach" and self._has_chosen):
+                raise ValueError(
+                    CANNOT.format("the module rounds values after dropout")
+                )
 
     def _save(self, tensor: Tensor) -> list[Tensor]:
         box, memory = [tensor.detach()], memory_of(tensor)

@@ -20,7 +20,7 @@ from ..._arrays.logits import as_logits
 from ..._messages import warn
 from ..._steps.block import Block
 from ..._typing import Array, Data
-from ...exceptions import AssumptionWarning, NetWarning
+from ...exceptions import NetWarning
 from ..inference.outputs import to_logits
 from ..tensors import Batch
 from .gradients import CANNOT, MeanDropout
@@ -42,7 +42,7 @@ class LinearPasses(Passes):
             yield Block(logits.numpy(), logits.softmax(-1).numpy())
 
     def check(self, real: Passes, X: Data) -> None:
-        """Warn if real passes disagree on the margin between a row's top two logits."""
+        """Raise if real passes disagree on the margin between the top two logits."""
         if self._method != "module":
             raise ValueError(CANNOT.format(f"the net's own {self._method} hides it"))
         theirs = np.hstack([passes.log_proba for passes in real.iter_logits(X)])
@@ -57,8 +57,7 @@ class LinearPasses(Passes):
         factor = np.median(spreads.max(axis=0) / spreads.min(axis=0))
         shift = np.median(np.abs(means[0] - means[1]) / spreads[1])
         if factor > 2 or shift > 2:
-            warn(
-                AssumptionWarning,
+            raise ValueError(
                 "method='linear' disagrees with real passes. In a typical row, the "
                 f"logits' standard deviation is off by a factor of {factor:.1f}, and "
                 f"their mean by {shift:.1f} standard deviations. Use method='sample'.",

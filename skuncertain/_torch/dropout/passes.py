@@ -21,10 +21,12 @@ from ..tensors import Batch, comparable, new_empty
 from .branches import flags_of
 from .masks import Masks, MaskSpec, Uniforms
 from .operators import FixedDropout
-from .plan import Decisions, DropoutPlan, make_plan
-from .runner import PassRunner
+from .plan import MUTED_NOISE, Decisions, DropoutPlan, make_plan
+from .runner import ROW_BY_ROW, PassRunner
 
 _MANY_CLASSES = 512  # from here on, a softmax in float64 would cost more than the net
+
+HARMLESS = MUTED_NOISE, ROW_BY_ROW  # the caveats that leave the passes right
 
 
 class Passes:

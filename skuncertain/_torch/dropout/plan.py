@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from ..._typing import Net
 from ..isolation.copies import CopyPool, ModuleCopy, cache_for
 from ..layer_names import Patterns
 from ..tensors import agree
 from .branches import TrainingBranch, TrainingFlags, control_branches, flags_of
-from .draws import DrawClassifier, Fill
+from .draws import DrawClassifier, Fill, OutsideMasks
 from .masks import Masks, MaskSpec, Uniforms
 from .operators import FixedDropout
 
@@ -66,8 +67,13 @@ def make_plan(
                 other.caveats.append(_OWN_TRAIN)
             search = other
     caveats = search.caveats
-    if any(isinstance(layer, torch.jit.ScriptModule) for layer in layers):
+    graphs = (
+        getattr(x, "inlined_graph", "") for x in layers if isinstance(x, ScriptModule)
+    )
+    if only is None and any("aten::dropout" in str(graph) for graph in graphs):
         caveats.append(_SCRIPTED)
+    if not verdicts and search.has_outside_masks():
+        caveats.append(_OUTSIDE)
     found = {s.key: s not in search.off for s in search.with_dropout}
     return DropoutPlan(
         copies=search.copies,
@@ -148,6 +154,17 @@ class _BranchSearch:
             on = list(filter(flags.is_on, undecided))
         return _Trial(output, on, draws, mode.muted_noise, _outside_state() != before)
 
+    def has_outside_masks(self) -> bool:
+        """Tell whether a branch that is off holds a mask that torch did not draw."""
+        found = []
+        for _ in range(2 if self.off else 0):
+            with OutsideMasks() as mode:
+                self._run(frozenset())
+            found.append(mode.masks)
+            if not mode.masks:
+                break
+        return len(found) == 2 and found[0] != found[1]
+
     def _drop_needless(self) -> tuple[Branches, _Trial]:
         """Turn off each branch that no mask depends on."""
         off: Branches = frozenset()
@@ -189,17 +206,17 @@ class _BranchSearch:
         trial, culprits = self._run(off), _names(off - self.off)
         if trial.n_dropouts > 0 and self._is_identity(off):
             self.off = off
-            self.caveats.append(_MIXED.format(culprits, "so that dropout stays off"))
+            self.caveats.append(_MIXED.format(culprits, "so it cannot be sampled"))
             return trial, True
         culprits = culprits or "The module's train method"
-        self.caveats.append(_MIXED.format(culprits, "and the passes include it"))
+        self.caveats.append(_MIXED.format(culprits, "which the passes would include"))
         return best, False
 
     def _check_other_draws(self, trial: _Trial) -> None:
         if isinstance(trial.output, Exception):
             raise trial.output
         if trial.muted_noise:
-            self.caveats.append(_MUTED_NOISE)
+            self.caveats.append(MUTED_NOISE)
         if self.caveats:
             return
         # Check twice, since another thread may have used the global generators.
@@ -210,7 +227,9 @@ class _BranchSearch:
             or not self._are_masks_alone(trial.draws.blends)
         ):
             culprits = _names(self._hand_made or set(trial.on))
-            self.caveats.append(_MIXED.format(culprits, "and the passes include it"))
+            self.caveats.append(
+                _MIXED.format(culprits, "which the passes would include")
+            )
 
     def _are_masks_alone(self, blends: bool) -> bool:
         """Return False if a branch with a hand-made mask provably does more."""
@@ -258,15 +277,18 @@ _MIXED = (
     "behind separate `if self.training` lines, or in separate layers."
 )
 _OWN_TRAIN = (
-    "The module's train method does more than turn on dropout, so only the layers' "
-    "`training` flags are set, and some dropout stays off. Let that dropout depend on "
-    "`self.training`."
+    "The module's train method does more than turn on dropout, so some dropout cannot "
+    "be sampled alone. Let that dropout depend on `self.training`."
 )
 _SCRIPTED = (
-    "The module has TorchScript parts. They stay in evaluation mode, so any dropout "
-    "inside them is off. Use the module as it was before torch.jit.script or trace."
+    "The module has dropout in TorchScript parts, which cannot be sampled. Use the "
+    "module as it was before torch.jit.script or trace, or name other `layers`."
 )
-_MUTED_NOISE = (
+_OUTSIDE = (
+    "The module draws a dropout mask outside torch, as with NumPy, so it cannot be "
+    "sampled. Draw it with torch.rand_like or F.dropout."
+)
+MUTED_NOISE = (
     "The module draws Gaussian noise. Only dropout is random in a pass, so the noise "
     "is replaced by its mean."
 )

@@ -44,7 +44,7 @@ _REORDERING = {
     *("index_select", *SORTING_OPERATORS),
 }
 
-_ROW_BY_ROW = (
+ROW_BY_ROW = (
     "The module mixes rows in a way that hides which part of a dropout mask belongs "
     "to which row, so rows are run one at a time. The results are right, but slow. "
     "Apply dropout to tensors that have an axis for the rows."
@@ -181,7 +181,7 @@ class PassRunner:
         # Padding may be why the rows did not get the masks that they get alone.
         if len(groups := self._batches.group_by_shape(rows)) > 1:
             return run_groups(self.run, self._batches.take, groups)
-        self.caveats.add(_ROW_BY_ROW)
+        self.caveats.add(ROW_BY_ROW)
         return torch.cat([self._run_alone(row) for row in rows], dim=1)
 
     def _is_worth_tiling(self, n_rows: int) -> bool:

@@ -1,29 +1,33 @@
 """What kind of classifier a skorch net is, and what its outputs mean."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from scipy.special import softmax
 from sklearn.base import is_regressor
-from skorch import NeuralNetBinaryClassifier, NeuralNetClassifier
+from skorch import NeuralNet, NeuralNetBinaryClassifier, NeuralNetClassifier
 from torch import nn
 
 from ..._arrays.answers import Task
 from ..._arrays.containers import to_host
 from ..._arrays.labels import check_label_list
-from ..._arrays.logits import are_probabilities, warn_if_probabilities
-from ..._arrays.rows import take_rows
-from ..._arrays.validation import THRESHOLD_ADVICE
-from ..._messages import warn
+from ..._arrays.logits import are_probabilities, refuse_probabilities
+from ..._arrays.rows import sample_rows, take_rows
+from ..._messages import attempt, warn
 from ..._typing import Array, Data, Net
-from ...exceptions import NetWarning, UnusedSettingWarning
+from ...exceptions import NetWarning
 from ..adapters import TrainedNet
 from ..built_in_net import BuiltInNet
 from ..compat import has_cached_outputs, uncompiled
 from ..data.inputs import overrides
+from ..isolation.copies import cache_for
+from .activations import observe_output
 from .outputs import call_privately, iter_outputs, to_float64, to_logits
 from .tasks import SIGMOID_LOSSES, SOFTMAX_LOSSES, check_classifier, criterion_of
+
+_LOGIT_LOSSES = nn.CrossEntropyLoss, nn.BCEWithLogitsLoss, nn.MultiLabelSoftMarginLoss
 
 
 def declared_labels(net: Net) -> Array | None:
@@ -37,7 +41,7 @@ def declared_labels(net: Net) -> Array | None:
 
 
 def infer_output(net: Net, output: str) -> str:
-    """Refuse a net that is no classifier, and return what its module outputs."""
+    """Refuse a net that is no classifier, and return the output that it expects."""
     kind = criterion_of(net)
     # skorch's plain NeuralNet often trains the nets that have many answers.
     is_known = output != "auto" or issubclass(kind, SIGMOID_LOSSES + SOFTMAX_LOSSES)
@@ -50,6 +54,12 @@ def infer_output(net: Net, output: str) -> str:
     if issubclass(kind, nn.CrossEntropyLoss):
         return "logits"
     if issubclass(kind, nn.NLLLoss) and isinstance(net, NeuralNetClassifier):
+        if net.compile and not _has_own_loss(net):
+            raise ValueError(
+                "With compile=True, skorch does not take the logarithm that NLLLoss "
+                "needs, so the net trains on the wrong loss. Use CrossEntropyLoss, or "
+                "pass output='log_proba' if the module returns log-probabilities."
+            )
         return "proba"
     if issubclass(kind, SIGMOID_LOSSES):
         return "proba" if issubclass(kind, nn.BCELoss) else "logits"
@@ -63,23 +73,59 @@ def infer_output(net: Net, output: str) -> str:
     )
 
 
-def has_own_loss(net: Net) -> bool:
-    stock = NeuralNetClassifier
-    is_own = isinstance(net, stock) and overrides(net, "get_loss", base=stock)
-    return is_own and not has_cached_outputs(net)  # those can be read only once
+def _has_own_loss(net: Net) -> bool:
+    bases = NeuralNet, NeuralNetClassifier
+    return all(overrides(net, "get_loss", base=base) for base in bases)
 
 
-def read_output(net: Net, output: str, X: Data, task: Task | None = None) -> str:
-    """Like `infer_output`, for a trained net and a few of its rows.
-
-    NLLLoss implies probabilities only where `get_loss` takes their logarithm.
-    """
+def read_output(
+    net: Net, output: str, get_rows: Callable[[], Data], task: Task | None = None
+) -> str:
+    """Return what a trained net's module outputs. Every entry point asks here."""
     kind = infer_output(net, output)
-    if (output, kind) == ("auto", "proba") and has_own_loss(net):
-        values = to_float64(torch.cat(list(iter_outputs(net, X, task))))
-        if values.max() <= 0 and values.min() < 0:
-            return "log_proba"
+    is_told = output != "auto" or (isinstance(net, TrainedNet) and kind != "auto")
+    if is_told or isinstance(net, BuiltInNet) or has_cached_outputs(net):
+        return kind
+    cache = cache_for(net)
+    if ("output", task is None) not in cache:
+        cache["output", task is None] = _check_output(net, kind, get_rows(), task)
+    return cache["output", task is None]
+
+
+def _check_output(net: Net, expected: str, X: Data, task: Task | None) -> str:
+    """Compare what the criterion expects with what the module does."""
+    X = sample_rows(X, 2)
+    values = to_float64(next(iter_outputs(net, X, task)))
+    if expected == "proba":  # NLLLoss expects logarithms, unless `get_loss` takes them
+        is_log = _has_own_loss(net) and values.max() <= 0 and values.min() < 0
+        return "log_proba" if is_log else expected
+    is_log = values.shape[-1] == 1 and not (values > 0).any()
+    if not is_log and ((values < 0) | (values > 1)).any():
+        return "logits"
+    if (kind := observe_output(net, X)) != "logits" and expected == "logits":
+        check_loss_input(net, X)  # it passes if only evaluation mode has the softmax
+    are_apart = values.shape[-1] > 1 and (abs(values.sum(-1) - 1) > 0.02).any()
+    if kind == "proba" and are_apart:
+        raise ValueError(
+            f"The module ends in {values.shape[-1]} sigmoids, so its outputs are not "
+            "classes that exclude each other. Use from_torch(module, "
+            "task='multilabel'), or remove the sigmoid."
+        )
     return kind
+
+
+def check_loss_input(net: Net, X: Data) -> None:
+    """Refuse a module that applies a softmax or sigmoid that its loss applies again."""
+    loss, kind = criterion_of(net), "logits"
+    if loss in _LOGIT_LOSSES and not _has_own_loss(net):
+        with attempt("a trial in training mode"):  # which may need labels, or more rows
+            kind = observe_output(net, X, training=True)
+    if kind != "logits":
+        raise ValueError(
+            f"The module ends in a softmax or a sigmoid, and {loss.__name__} applies "
+            "another, so the net trains on the wrong loss. Remove it from the module. "
+            "To use a trained module as it is, pass from_torch(net.module_)."
+        )
 
 
 def predicts_its_own_way(net: Net, method: str) -> bool:
@@ -123,7 +169,7 @@ def inspect_trained(net: Net, X: Data, output: str, method: str) -> tuple[int, b
         return own.shape[1], False
     n_classes = to_logits(raw, output).shape[1]
     if output == "logits":
-        warn_if_probabilities(to_float64(raw))
+        refuse_probabilities(to_float64(raw))
     return n_classes, True
 
 
@@ -131,7 +177,7 @@ def count_classes(net: Net, X: Data, output: str, task: Task) -> int:
     """Check a net with many answers on a row, and count the classes of one answer."""
     raw = next(iter_outputs(net, take_rows(X, slice(1)), task))
     if output == "logits":
-        warn_if_probabilities(to_float64(raw))
+        refuse_probabilities(to_float64(raw))
     return to_logits(raw, output).shape[-1]
 
 
@@ -145,7 +191,7 @@ def _reproduces(raw: torch.Tensor, output: str, own: Array) -> bool:
 
 
 def check_training(net: Net) -> None:
-    """Refuse a net that did not learn, and warn of a threshold that we do not use."""
+    """Refuse a net that did not learn."""
     is_nll = isinstance(uncompiled(getattr(net, "criterion_", None)), nn.NLLLoss)
     if is_nll and net.history and math.isnan(net.history[-1].get("train_loss", 0)):
         raise ValueError(
@@ -154,9 +200,15 @@ def check_training(net: Net) -> None:
             "returns logits or log-probabilities, train with "
             "criterion=torch.nn.CrossEntropyLoss."
         )
-    if (threshold := getattr(net, "threshold", 0.5)) != 0.5:
-        warn(
-            UnusedSettingWarning,
-            f"The net's threshold={threshold} is not used: the wrapper predicts "
-            f"the most probable class. {THRESHOLD_ADVICE}",
-        )
+
+
+def check_batch_norm(net: Net) -> None:
+    """Refuse batch normalisation that uses the batch even in evaluation mode."""
+    kinds = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
+    for name, layer in net.module_.named_modules() if hasattr(net, "module_") else ():
+        if isinstance(layer, kinds) and layer.running_mean is None:
+            raise ValueError(
+                f"The layer {name!r} keeps no running statistics, so a row's result "
+                "depends on the other rows in its batch. Build it with "
+                "track_running_stats=True, or use LayerNorm or GroupNorm."
+            )

@@ -69,6 +69,7 @@ def output_shape(net: Net, get_rows: Callable[[], Data]) -> tuple[int, ...]:
 
 def call_privately(net: Net, method: str, X: Data) -> Array:
     """Call one of the net's own methods, on a copy whose mode it may set."""
+    cache_for(net)  # so that `last_cache_for` is current
     X, copy = cast_for(net, X), ModuleCopy(net)
     other = ordered_net(copy.as_net(net), batch_size_of(net), X)
     with copy.protect_net():

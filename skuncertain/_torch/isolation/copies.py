@@ -188,3 +188,8 @@ def cache_for(net: Net) -> NetCache:
         net.check_is_fitted()
         cache = _CACHES[net] = NetCache(net)
     return cache
+
+
+def last_cache_for(net: Net) -> NetCache:
+    """Like `cache_for`, without its check, for a net that has just predicted."""
+    return _CACHES[net] if net in _CACHES else cache_for(net)

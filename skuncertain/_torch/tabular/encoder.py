@@ -6,13 +6,14 @@ import numpy as np
 import torch
 from scipy.special import bdtrc
 
+from ..._arrays.validation import FEWEST_STORED
 from ..._arrays.values import Vocabulary
 from ..._messages import warn
 from ..._typing import Array, Data
 from ...exceptions import DataWarning
 from .schema import ParsedTable, Schema, as_table
 
-RARE = -1  # the code of a category that training saw once, or never
+RARE = -1  # the code of a category that training saw seldom, or never
 _MANY_CATEGORIES = 10  # a column with more is target-encoded too
 _MAX_SHARES = 16  # the most columns that one target encoding may have
 _PRIOR_ROWS = 10  # smoothing: each category gets this many extra, average rows
@@ -55,7 +56,7 @@ class CategoryEncoder:
         vectors, encodings, codes = _class_vectors(target), [], []
         for i, words in enumerate(cells.words.T):
             counts = Counter(words)
-            self.vocabularies.append(Vocabulary(_repeated(counts), others=counts))
+            self.vocabularies.append(Vocabulary(_common(counts), others=counts))
             codes.append(column := self.vocabularies[i].find(words))
             rate = (np.sum(column == RARE) + 1) / (len(column) + 1)
             self.rare_rates.append(float(rate) if len(counts) > 1 else 1.0)
@@ -94,10 +95,10 @@ def _warn_if_mostly_new(
         )
 
 
-def _repeated(counts: Counter[str]) -> list[str]:
-    """Return the repeated categories, most common first, or one if none repeats."""
-    ordered = sorted(counts, key=lambda word: (-counts[word], word))
-    return [word for word in ordered if counts[word] > 1] or ordered[:1]
+def _common(counts: Counter[str]) -> list[str]:
+    """Return the categories that have enough rows to be stored, most common first."""
+    common = (word for word in counts if counts[word] >= FEWEST_STORED)
+    return sorted(common, key=lambda word: (-counts[word], word))
 
 
 def _class_vectors(target: Array) -> Array:

@@ -6,6 +6,7 @@ from typing import Self, TypeVar
 import numpy as np
 from torch import Tensor
 
+from ..._arrays.validation import FEWEST_STORED
 from ..._typing import Array
 
 MIN_BINS, _MAX_BINS = 24, 72
@@ -94,7 +95,8 @@ def _bins(column: Array, n_bins: int) -> tuple[Array, Array]:
     capped = counts.clip(max=len(column) / n_bins)
     ranks = np.cumsum(capped) - capped / 2
     at = np.searchsorted(ranks, np.linspace(ranks[0], ranks[-1], n_bins + 1))
-    edges = values[at]
+    few = min(FEWEST_STORED, len(column) // 2 + 1)  # the extremes are someone's own
+    edges = values[at].clip(*np.sort(np.sort(column)[[few - 1, -few]]))
     shares, bins = counts / len(column), zip(edges[:-1], slopes(edges), strict=True)
     fills = [shares @ ((values - low) * slope).clip(0, 1) for low, slope in bins]
     return edges, np.array(fills)

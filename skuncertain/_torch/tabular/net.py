@@ -19,11 +19,11 @@ from ..._arrays.rows import (
     count_rows,
     has_fitted_columns,
     take_rows,
-    warn_of_unread_names,
 )
 from ..._arrays.validation import check_groups, check_weights
 from ..._typing import Array, Data, RandomState
 from ..built_in_net import BuiltInNet, flush_gradient
+from ..sketch import RowSketch
 from .cut_points import find_cut_points
 from .encoder import CategoryEncoder
 from .folds import OutOfFold, deal_folds
@@ -194,7 +194,6 @@ class TabularNet(BuiltInNet):
         with self._fitting():
             y, X = self._check_labels(X, y), as_table(X)
             validate_data(self, X, skip_check_array=True)
-            warn_of_unread_names(X, self)
             check_label_count(y, count_rows(X))
             self._learn_classes(y)
             target = encode(y, self.classes_)
@@ -203,6 +202,7 @@ class TabularNet(BuiltInNet):
             cells, target, weights, folds = self._read(X, target, weights, groups)
             table = self._start(cells, target, weights, folds)
             self._run_epochs({"X": table, "fold": folds, "weight": weights}, target)
+            self.training_sketch_ = RowSketch.of(self.encoder_.transform(X))
         self.initialize_optimizer()  # old moments would triple the saved size
         self.module_.zero_grad()
         return self
@@ -228,6 +228,15 @@ class TabularNet(BuiltInNet):
             "TabularNet has no partial_fit, since its members would validate on rows "
             "that they had trained on. Fit it again on all rows, or use MLPNet."
         )
+
+    def load_params(self, *args: Any, **kwargs: Any) -> None:
+        """Refuse, except during `fit`: weights alone do not say how to read a table."""
+        if not hasattr(self, "labels_in_training_"):
+            raise TypeError(
+                "TabularNet's weights suit only the categories of their own fit, so it "
+                "has no load_params. Save and load the whole net with joblib."
+            )
+        super().load_params(*args, **kwargs)
 
     def _read(
         self, X: Data, target: Array, weights: Array, groups: Array | None

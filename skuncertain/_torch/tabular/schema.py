@@ -1,5 +1,6 @@
 """Reading a raw table: which columns hold numbers, categories or times."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -19,7 +20,7 @@ from ..._arrays.columns import (
     types_in,
 )
 from ..._arrays.containers import column_names, is_instance, is_missing, to_host
-from ..._arrays.rows import refuse_columns
+from ..._arrays.rows import refuse_columns, spread_rows
 from ..._arrays.values import reads_as_number
 from ..._typing import Array, Data
 
@@ -33,6 +34,9 @@ CYCLES = (
     (86_400, np.arange(1461).astype("M8[D]").astype("M8[M]").astype(int) % 12, 365),
 )
 _TIMES = {"times"}, {"times with a zone"}
+_AMOUNT = re.compile(
+    r"[-+(]?[$€£¥]? ?-?(\d{1,3}([,.' \xa0]\d{3})+|\d+)([.,]\d+)? ?[%$€£¥]?\)?"
+)
 
 
 def as_table(X: Any) -> Any:
@@ -83,6 +87,8 @@ class Schema:
                 cycles += [(i, c) for c in range(3) if days > 0.75 * CYCLES[c][2]]
             else:
                 is_categorical[i] = _holds_words(contents[i], names[i])
+                if is_categorical[i]:
+                    _refuse_amounts(columns[i], names[i])
         return cls(names, contents, is_categorical, tuple(cycles))
 
     def holds_times(self, i: int) -> bool:
@@ -169,6 +175,21 @@ def _holds_words(contents: set[str], name: object) -> bool:
         "values. Turn a duration into days, write a placeholder as a missing value, "
         "give the column the dtype 'category', or drop it."
     )
+
+
+def _refuse_amounts(column: Array, name: object) -> None:
+    """Refuse a column of quantities that are written as text, such as "1,234"."""
+    words = set(as_words(column[spread_rows(len(column), 1000)]))
+    amounts = [word for word in words if _AMOUNT.fullmatch(word.strip())]
+    # Digits alone may be codes, and so may a few values that often repeat.
+    is_marked = sum(not word.strip().isdigit() for word in amounts) > len(amounts) / 10
+    is_varied = len(amounts) > max(20, min(len(column), 1000) / 2)
+    if is_marked and is_varied and len(amounts) > 0.9 * len(words):
+        raise ValueError(
+            f"The column {name!r} holds numbers as text, such as {max(amounts)!r}. "
+            "Convert it to numbers, as with pandas.read_csv(..., thousands=','). If "
+            "they are codes, give it the dtype 'category'."
+        )
 
 
 def _check_numbers(column: Array, name: object) -> Array:

@@ -1,12 +1,17 @@
-"""Keeping the clones of a net from overwriting each other's checkpoint files."""
+"""Keeping the clones of a net from overwriting checkpoint files."""
 
 import copy
+import glob
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import chain, count
 from pathlib import Path
 from typing import TypeAlias
 
 from skorch.callbacks import Checkpoint, LoadInitState, TrainEndCheckpoint
+from torch import nn
 
 from ..._typing import Net
 
@@ -21,6 +26,51 @@ def nest_checkpoints(net: Net, name: str) -> None:
 def move_checkpoints(net: Net, folder: str) -> None:
     """Make a cloned net keep all its files under another folder."""
     _relocate(net, lambda path: Path(folder, *path.resolve().parts[1:]))
+
+
+@contextmanager
+def own_checkpoints(net: Net) -> Iterator[None]:
+    """Reserve a clone's files. If any exists, use a new subfolder: fit_1, fit_2, ...
+
+    Only a net that resumes from its files may write over them.
+    """
+    callbacks = _callbacks(net).values()
+    paths = {p for c in callbacks if isinstance(c, Writer) for p in _paths(c).values()}
+    for reader in (c for c in callbacks if isinstance(c, LoadInitState)):
+        paths -= set(_paths(reader.checkpoint).values())
+    with ExitStack() as cleanup:
+        for name in chain([""], (f"fit_{number}" for number in count(1))):
+            wanted = sorted(path.parent / name / path.name for path in paths)
+            if all(_reserve(path, cleanup) for path in wanted):
+                break
+        if name:
+            nest_checkpoints(net, name)
+        yield
+
+
+def _reserve(path: Path, cleanup: ExitStack) -> bool:
+    """Create an empty file, unless it exists. Remove it later if it is still empty."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # A name may have fields, such as the epoch.
+    if any(path.parent.glob(re.sub(r"\{.*\}", "*", glob.escape(path.name)))):
+        return False
+    try:
+        path.touch(exist_ok=False)
+    except FileExistsError:  # another fit was quicker
+        return False
+    cleanup.callback(lambda: None if path.stat().st_size else path.unlink())
+    return True
+
+
+def keeps_weights(net: Net) -> bool:
+    """Tell whether a clone of a net would start from the weights that it has now."""
+    given = [net.module, *net.get_params_for("module").values()]
+    held = (
+        w for part in given if isinstance(part, nn.Module) for w in part.parameters()
+    )
+    callbacks = dict(getattr(net, "callbacks_", ())).values()
+    resumes = any(isinstance(callback, LoadInitState) for callback in callbacks)
+    return resumes or any(weight.requires_grad for weight in held)
 
 
 def prepare_loading(net: Net) -> None:

@@ -7,10 +7,8 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from ..._arrays.datasets import Collate, as_pair, collate_of, had_weighted_sampler
-from ..._messages import warn
+from ..._arrays.datasets import Collate, as_pair, collate_of
 from ..._typing import Array, Data, Net
-from ...exceptions import UnusedSettingWarning
 from ..data.inputs import batch_size_of, cast_batch, keeps_order
 from ..tensors import Batch, with_tensors
 from .label_encoding import Change
@@ -20,12 +18,6 @@ def collate_changes(
     net: Net, X: Data, dtypes_of: Callable[[Batch], list[torch.dtype]]
 ) -> Iterator[Change]:
     """Yield the collate functions with which the net can batch a `LabelledDataset`."""
-    if had_weighted_sampler(X):
-        warn(
-            UnusedSettingWarning,
-            "The net trains with its own loader, so the DataLoader's weighted sampler "
-            "is not used. Give it to the net, as iterator_train__sampler.",
-        )
     for name in ("iterator_train__collate_fn", "iterator_valid__collate_fn"):
         collate = collate_of(X) or vars(net).get(name, data.default_collate)
         few = collate([X[row] for row in range(min(2, len(X), batch_size_of(net)))])

@@ -8,34 +8,43 @@ from typing import Any
 import numpy as np
 import torch
 from sklearn.base import clone, is_classifier
+from sklearn.utils.validation import has_fit_parameter
 from skorch import NeuralNetBinaryClassifier
 from skorch.callbacks import LoadInitState
 from skorch.dataset import ValidSplit
 from torch import nn
 
 from ..._arrays.containers import is_dataset
+from ..._arrays.datasets import sampler_weights
 from ..._arrays.labels import NO_LABEL, encode
 from ..._arrays.rows import sample_rows
+from ..._arrays.validation import check_weights
 from ..._seeding import seeded
 from ..._typing import Array, Data, Net
 from ..built_in_net import BuiltInNet
-from ..data.inputs import cast_whole, find_dtypes, float_dtype, warn_if_rounded_away
-from ..inference.inspection import declared_labels
+from ..data.inputs import cast_whole, check_precision, find_dtypes, float_dtype
+from ..inference.inspection import check_batch_norm, check_loss_input, declared_labels
 from ..inference.outputs import iter_outputs, output_shape
 from ..inference.tasks import criterion_of, find_task, has_sigmoids
 from ..isolation.closures import rebind_clone
 from ..tensors import Batch, map_tensors
-from .checkpoints import prepare_loading
+from .checkpoints import own_checkpoints, prepare_loading
 from .datasets import LabelledDataset, collate_changes
 from .interrupts import interruptible
 from .label_encoding import changed, label_changes
+from .row_weights import weighted_rows
 
 
 def train(net: Net, X: Data, y: Array, classes: Array, **params: Any) -> Array:
     """Fit a net in place, and return the label of each of its outputs."""
     prepare_loading(net)
-    if isinstance(net, BuiltInNet):
-        return net.fit(X, y, **params).classes_
+    with own_checkpoints(net):
+        if isinstance(net, BuiltInNet):
+            return net.fit(X, y, **params).classes_
+        return _train_plain(net, X, y, classes, params)
+
+
+def _train_plain(net: Net, X: Data, y: Array, classes: Array, params: dict) -> Array:
     is_binary = isinstance(net, NeuralNetBinaryClassifier)
     if is_binary and len(classes) > 2:
         raise ValueError(
@@ -47,7 +56,6 @@ def train(net: Net, X: Data, y: Array, classes: Array, **params: Any) -> Array:
     trial = _initialised_clone(net)  # used to find the dtypes that the net takes
     real, run = float_dtype(trial), partial(_try_inputs, trial)
     cast = partial(cast_whole, trial, run=run)
-    warn_if_rounded_away(X, real)
     dtype = (float if real == torch.float64 else np.float32) if is_binary else np.int64
     if y.ndim > 1 or has_sigmoids(net) or not is_classifier(net):
         target, changes = _prepare_answers(net, trial, X, y)
@@ -56,9 +64,23 @@ def train(net: Net, X: Data, y: Array, classes: Array, **params: Any) -> Array:
         changes = list(label_changes(net, labels, target.dtype, cast))
     if is_dataset(X):
         changes += collate_changes(net, X, partial(find_dtypes, trial, run=run))
-    rows = LabelledDataset(X, target) if is_dataset(X) else cast(X)
+    check_loss_input(trial, sample_rows(X, 2))
+    check_batch_norm(trial)
+    inputs = X if is_dataset(X) else cast(X)
+    check_precision(X, inputs)
+    number = partial(LabelledDataset if is_dataset(X) else net.get_dataset, inputs)
+    rows = number(target) if is_dataset(X) else inputs
+    is_own = has_fit_parameter(net, "sample_weight")
+    weights = None if is_own else params.pop("sample_weight", None)
+    weights = check_weights(weights, len(y))
+    if (sampled := sampler_weights(X)) is not None:
+        weights, vars(net)["had_weighted_sampler_"] = weights * sampled, True
     try:
-        with changed(changes), interruptible(net):
+        with (
+            changed(changes),
+            weighted_rows(net, number, target, weights),
+            interruptible(net),
+        ):
             net.fit(rows, target, **params)
     except IndexError as error:
         if is_binary or y.ndim > 1 or not _lacks_output(net, X, target.max()):

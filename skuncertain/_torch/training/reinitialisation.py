@@ -28,8 +28,8 @@ def redraw_weights(net: Net, seed: int, only: Patterns | None) -> None:
         net.module.apply(lambda layer: _reset(layer) if layer in layers else None)
 
 
-def check_reset(net: Net, only: Patterns | None, warns_of_erasing: bool) -> None:
-    """Warn if resetting erases trained weights, or leaves some equal in all members."""
+def check_reset(net: Net, only: Patterns | None, protects: bool) -> None:
+    """Refuse to erase trained weights, and warn if all members start with some."""
     for name, value in net.get_params_for("module").items():
         weights = value.parameters() if isinstance(value, nn.Module) else []
         if any(weight.requires_grad for weight in weights):
@@ -62,18 +62,16 @@ def check_reset(net: Net, only: Patterns | None, warns_of_erasing: bool) -> None
             f"Every member starts with the same {kept[:5]}, since no reset_parameters "
             "method resets them. Give the net the module's class, not an instance.",
         )
-    if not warns_of_erasing:
+    if not protects:
         return
+    is_fitted = net.initialized_ and net.history
     for name, weight in varied.items():
-        if name not in kept and _looks_trained(weight, name, after):
-            warn(
-                NetWarning,
+        if name not in kept and (is_fitted or _looks_trained(weight, name, after)):
+            raise ValueError(
                 f"The module's weights, such as {name}, look pretrained, and each "
-                "member replaces them by random ones. Name the layers to reset, as in "
-                "reset=['head'], or freeze the rest with requires_grad_(False). "
-                "reset='all' silences this warning.",
+                "member would replace them by random ones. Name the layers to reset, "
+                "as in reset=['head'], or pass reset='none' or reset='all'."
             )
-            break
 
 
 def _redraw_blank(net: Net) -> dict[str, Tensor]:

@@ -1,0 +1,51 @@
+"""A few bits for each training row, to tell whether a table shares many of them.
+
+It is a Bloom filter with one hash. A fifth of all other rows match too, so it says
+little about any one row.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from scipy import sparse
+from scipy.special import bdtrc
+
+from .._typing import Array
+
+_BITS_A_ROW, _MAX_ROWS = 4, 2**16
+
+
+@dataclass(frozen=True, eq=False)
+class RowSketch:
+    bits: Array  # packed
+    stride: int  # only the rows whose hash is a multiple of this are kept
+    repeats: float  # the share of rows that equal another, as a new row may too
+
+    @classmethod
+    def of(cls, table: Any) -> Self:
+        keys, counts = np.unique(_hashes(table), return_counts=True)
+        stride = len(keys) // _MAX_ROWS + 1
+        keys = keys[keys % stride == 0] // stride
+        bits = np.zeros(8 * (len(keys) * _BITS_A_ROW // 8 + 1), bool)
+        bits[keys % len(bits)] = True
+        return cls(np.packbits(bits), stride, counts[counts > 1].sum() / counts.sum())
+
+    def overlaps(self, table: Any) -> bool:
+        """Tell whether far more rows match than new ones would."""
+        keys, bits = np.unique(_hashes(table)), np.unpackbits(self.bits)
+        found = bits[keys[keys % self.stride == 0] // self.stride % len(bits)]
+        chance = 1 - (1 - bits.mean()) * max(0.95 - 2 * self.repeats, 0)
+        return bool(bdtrc(int(found.sum()) - 1, len(found), chance) < 1e-9)
+
+
+def _hashes(table: Any) -> Array:
+    """Hash each row's float32 values, alike in any process and for sparse rows."""
+    factors = np.random.RandomState(0).randint(0, 2**64, table.shape[1], np.uint64) | 1
+    table = table.astype(np.float32)
+    if sparse.issparse(table):
+        table.data = table.data.view(np.uint32)
+        sums = table @ factors
+    else:
+        sums = np.einsum("ij,j->i", table.view(np.uint32), factors)
+    return (sums >> 24).astype(np.int64)
