@@ -167,7 +167,7 @@ class BaseWrapper(Wrapper, Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
         check_option(self.output, "output", ["auto", *OUTPUTS])
         final = template.final
         if template.is_net:
-            from ._torch.inference.inspection import infer_output
+            from ._torch.inference.output_kind import infer_output
 
             infer_output(final, self.output)
         elif template.is_selective:

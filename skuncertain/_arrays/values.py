@@ -156,4 +156,9 @@ def _spellings(value: Any) -> Iterator[str]:
 
 def reads_as_number(value: Any) -> bool:
     """Tell whether a value is missing or is written as a plain number, unlike "01"."""
-    return (text := as_text(value)) in MISSING_WORDS or bool(_NUMBER.fullmatch(text))
+    text = as_text(value).strip(BLANKS)
+    return (
+        text in MISSING_WORDS
+        or text.lower() in _BOOLEANS
+        or bool(_NUMBER.fullmatch(text))
+    )

@@ -64,9 +64,10 @@ def default_predictor(model: Description, X: Data, y: Array | None = None) -> Pr
         labels = np.asarray(model.final.classes_)
         return Predictor(model, labels, None, _choose_method(model))
     from .._torch.inference import inspection as nets
+    from .._torch.inference.output_kind import infer_output, read_output
 
     net, method = model.final, _choose_method(model)
-    nets.infer_output(net, "logits")  # it refuses a net that is no classifier
+    infer_output(net, "logits")  # it refuses a net that is no classifier
     if many := _inspect_answers(model, X, y, "auto"):
         return many
     nets.check_training(net)
@@ -76,7 +77,7 @@ def default_predictor(model: Description, X: Data, y: Array | None = None) -> Pr
         or nets.own_probabilities(net, method, few()) is None
     ):
         method = "module"
-    output = nets.read_output(net, "auto" if method == "module" else "logits", few)
+    output = read_output(net, "auto" if method == "module" else "logits", few)
     predictor = Predictor(model, nets.declared_labels(net), output, method)
     return predictor if model.has_threshold else predictor.with_threshold()
 
@@ -95,6 +96,7 @@ def inspect(
     if not model.is_net:
         return default_predictor(model, X)
     from .._torch.inference import inspection as nets
+    from .._torch.inference.output_kind import read_output
 
     net, method = model.final, _choose_method(model)
     own = "predict_proba" if method == "sample_proba" else method
@@ -102,7 +104,7 @@ def inspect(
         if many := _inspect_answers(model, X, y, output):
             return many
         few = model.transform(sample_rows(X, 16))
-        kind = nets.read_output(net, output, lambda: few)
+        kind = read_output(net, output, lambda: few)
         width, is_reproduced = nets.inspect_trained(net, few, kind, own)
     nets.check_training(net)
     if not (is_reproduced or model.has_samples or output == "auto"):
@@ -140,6 +142,7 @@ def _inspect_answers(
 ) -> Predictor | None:
     """Return the predictor of a net that gives many answers a row, if this is one."""
     from .._torch.inference import inspection as nets
+    from .._torch.inference.output_kind import read_output
     from .._torch.inference.tasks import find_task
 
     net, few = model.final, cache(lambda: model.transform(sample_rows(X, 2)))
@@ -148,7 +151,7 @@ def _inspect_answers(
         or (task := find_task(net, few, y, nets.declared_labels(net))) is None
     ):
         return None
-    kind, labels = nets.read_output(net, output, few, task), nets.declared_labels(net)
+    kind, labels = read_output(net, output, few, task), nets.declared_labels(net)
     nets.check_training(net)
     n_classes = 2 if is_multilabel(task) else nets.count_classes(net, few(), kind, task)
     width = task.n_answers if is_multilabel(task) else n_classes

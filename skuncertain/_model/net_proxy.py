@@ -12,7 +12,11 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import clone, is_regressor
 from sklearn.pipeline import Pipeline
-from sklearn.utils.metadata_routing import get_routing_for_object
+from sklearn.utils.metadata_routing import (
+    MetadataRequest,
+    MetadataRouter,
+    MethodMapping,
+)
 
 from .._arrays.answers import as_target
 from .._arrays.labels import as_labels, encode
@@ -108,10 +112,13 @@ class NetProxy:
         return kept / kept.sum(axis=-1, keepdims=True)
 
     def get_metadata_routing(self) -> Any:
-        request = get_routing_for_object(self.net)
+        """Request weights for a plain net, whose `fit` does not name them."""
+        request = MetadataRequest(owner="net")
         if describe(self.net).is_plain_net:
             request.fit.add_request(param="sample_weight", alias=True)
-        return request
+        to_net = MethodMapping().add(caller="fit", callee="fit")
+        router = MetadataRouter(owner="net").add_self_request(request)
+        return router.add(net=self.net, method_mapping=to_net)
 
     def set_params(self, **params: Any) -> Self:
         self.net.set_params(**params)

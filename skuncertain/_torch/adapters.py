@@ -20,6 +20,7 @@ from .._arrays.rows import check_rows, count_rows, iter_chunks
 from .._saved import Saved, stamped, upgrade
 from .._typing import Array, Data
 from .data.inputs import batch_size_of
+from .inference.output_kind import read_output
 from .inference.outputs import iter_blocks
 from .inference.tasks import find_task
 from .tensors import ARRAYS, Batch, list_tensors
@@ -43,6 +44,10 @@ class TrainedNet(Saved, NeuralNetClassifier):
         self.task, self.class_axis = task, class_axis
         self.has_positions_ = False  # until a prediction shows otherwise
         super().__init__(module, **kwargs)
+
+    @property
+    def _output(self) -> str:
+        return self.output
 
     @property
     def is_multilabel_(self) -> bool:
@@ -83,8 +88,6 @@ class TrainedNet(Saved, NeuralNetClassifier):
         return self.classes if has_many else np.sort(self.classes)
 
     def predict_proba(self, X: Data) -> Array:
-        from .inference.inspection import read_output
-
         X = check_rows(X)
         task = find_task(self, lambda: X, None, self.classes)
         self.has_positions_ = task is not None and not is_multilabel(task)

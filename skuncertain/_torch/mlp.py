@@ -21,11 +21,11 @@ from .._arrays.containers import column_names, to_host
 from .._arrays.copies import find_originals
 from .._arrays.labels import encode
 from .._arrays.rows import has_fitted_columns, refuse_columns
+from .._arrays.sketch import RowSketch
 from .._arrays.splits import make_holdout
 from .._arrays.validation import check_weights
 from .._typing import Array, Data, Net, RandomState
 from .built_in_net import SMALL_TABLE, BuiltInNet, check_layers, flush_gradient
-from .sketch import RowSketch
 from .tensors import as_tensor
 from .training.label_encoding import changed
 

@@ -350,10 +350,6 @@ class MatrixScaling(BaseScaling):
            [0.25, 0.75]])
     """
 
-    coef_: Array
-    intercept_: Array
-    temperature_: float
-
     def __init__(
         self, structure: str = "matrix", *, labels: Data | None = None
     ) -> None:
@@ -375,36 +371,42 @@ class MatrixScaling(BaseScaling):
         if self.structure == "intercept":
             self._solve_intercept(log_softmax(logits), y, weights, n_rows)
             return
-        if n_classes == 2:
-            self._solve_binary(logits - logits[:, :1], y, weights, n_rows)
-        else:
-            self._solve_classes(logits, y, weights, n_rows)
-        if self._reverses(logits):  # by chance, on few rows; one slope cannot
-            self._solve_intercept(log_softmax(logits), y, weights, n_rows)
-            if n_classes == 2:
-                self.coef_, self.intercept_ = self.coef_[1:], np.diff(self.intercept_)
-                self.coef_, self.temperature_ = self.coef_ / self.temperature_, 1.0
-            elif self.structure == "matrix":
-                self.coef_ = np.diag(self.coef_)
+        solve = self._solve_binary if n_classes == 2 else self._solve_classes
+        solve(logits, y, weights, n_rows, 1.0)
+        if not (is_reversed := self._find_reversed(logits)).any():
+            return
+        warn(
+            AssumptionWarning,
+            f"On the calibration rows, the net ranks {is_reversed.sum()} of the "
+            "classes no better than chance, so the calibration stays closer to it. The "
+            "rows may be too few, unusual or mislabelled.",
+        )
+        for pull in 4.0 ** np.arange(1, 20):  # the slopes tend to 1
+            solve(logits, y, weights, n_rows, pull)
+            if not self._find_reversed(logits).any():
+                break
 
     def _solve_classes(
-        self, logits: Array, y: Array, weights: Array, n_rows: float
+        self, logits: Array, y: Array, weights: Array, n_rows: float, pull: float
     ) -> None:
         n_classes = logits.shape[1]
         self.temperature_ = _temperature_despite_bias(logits, y, weights)
         self.smoothing_ = 0.1 / (n_rows + 1)
-        ridge = np.full(n_classes, n_classes / n_rows)
+        ridge = np.full(n_classes, pull * n_classes / n_rows)
         if self.structure == "matrix":
             ridge = ridge * np.where(np.eye(n_classes), 1, n_classes - 1)
         x = smoothed_log_proba(logits / self.temperature_, self.smoothing_)
         penalty = Penalty(ridge, n_classes / n_rows)
         self.coef_, self.intercept_ = fit_linear(x, y, weights, penalty)
 
-    def _solve_binary(self, x: Array, y: Array, weights: Array, n_rows: float) -> None:
+    def _solve_binary(
+        self, logits: Array, y: Array, weights: Array, n_rows: float, pull: float
+    ) -> None:
+        x = logits - logits[:, :1]
         # Gaussian priors, with standard deviations of about 1 for the slope and 5 for
         # the intercept. The slope's is wider if the logits vary little.
         spread = np.cov(x[:, 1], aweights=weights, ddof=0).clip(1e-6, 1)
-        penalty = Penalty(np.full(2, spread / (2 * n_rows)), 1 / (25 * n_rows))
+        penalty = Penalty(np.full(2, pull * spread / (2 * n_rows)), 1 / (25 * n_rows))
         coef, intercept = fit_linear(x, y, weights, penalty)
         self.temperature_, self.smoothing_ = 1.0, 0.0
         self.coef_, self.intercept_ = coef[1:], np.diff(intercept)
@@ -448,13 +450,13 @@ class MatrixScaling(BaseScaling):
         x = smoothed_log_proba(x, self.smoothing_) if self.smoothing_ else x
         return apply_linear(x, coef, intercept)
 
-    def _reverses(self, logits: Array) -> bool:
-        """Tell whether rows that the net finds more likely get lower probabilities."""
+    def _find_reversed(self, logits: Array) -> Array:
+        """Tell for which classes the net's likelier rows get lower probabilities."""
         slopes = np.diag(self.coef_) if self.coef_.ndim == 2 else self.coef_
         logits = logits[spread_rows(len(logits), 2000)]
         old, new = np.exp(log_softmax(logits)), np.exp(self._log_proba(logits))
         # Other classes' logits can outweigh a class's own.
-        return slopes.min() <= 0 or np.sum((old - old.mean(0)) * new, 0).min() < -1e-9
+        return (slopes <= 0) | (np.sum((old - old.mean(0)) * new, 0) < -1e-9)
 
 
 def _tame_masks(X: Array) -> Array:

@@ -123,6 +123,16 @@ def _codes(encoder: Any, position: int) -> Any:
     return transform(known.tolist())
 
 
+def check_missing_words(codes: dict[Any, int], missing: int) -> None:
+    """Refuse a category that is spelt as a missing value reaches the graph."""
+    for word in ("", "nan"):  # ONNX Runtime turns NaN into the second
+        if codes.get(word, missing) != missing:
+            raise TypeError(
+                f"a column has the category {word!r}, which ONNX cannot tell from a "
+                "missing value. Rename it, or make it missing, and fit again."
+            )
+
+
 def _look_up(graph: Graph, column: Column, categories: Array) -> str:
     """Return each value's position in `categories`, or `len(categories)` if unknown."""
     positions = {c: i for i, c in enumerate(categories.tolist()) if not is_missing(c)}
@@ -138,6 +148,8 @@ def _look_up(graph: Graph, column: Column, categories: Array) -> str:
             elif not gaps:  # otherwise missing values survived the imputer in fit
                 gap = positions.get(fill, unknown)
         positions = dict.fromkeys(MISSING_WORDS, gap) | positions
+        if gaps or any(is_missing(missing) for missing, _ in column.imputed):
+            check_missing_words(positions, gap)
         dtype: Any = object
     elif column.dtype.kind in "iu" and all(isinstance(k, Integral) for k in positions):
         # Wrap unsigned ids above 2**63 around, as ONNX's Cast to int64 does.

@@ -10,6 +10,7 @@ from .._arrays.values import BLANKS, MISSING_WORDS, Vocabulary
 from .._steps.subgroups import SubgroupEncoder
 from .._torch.tabular.encoder import RARE, CategoryEncoder
 from .._torch.tabular.schema import CYCLES, Schema
+from ._categories import check_missing_words
 from ._columns import Column, Columns, columns_of, join, numbers_in
 from ._graph import Graph
 
@@ -99,7 +100,7 @@ def _find_texts(graph: Graph, known: dict[int, Vocabulary], table: Columns) -> C
 def _imputed(vocabulary: Vocabulary, column: Column) -> dict[str, int]:
     """Return each exact text's code, with the column's earlier imputers applied."""
     codes = {key: code for key, code in vocabulary.exact.items() if type(key) is str}
-    blank = codes.get("", RARE)
+    check_missing_words(codes, blank := codes.get("", RARE))
     if not vocabulary.folded:  # ONNX Runtime writes a missing value as one of these
         codes = dict.fromkeys(MISSING_WORDS, blank) | codes
     for missing, fill in reversed(column.imputed):

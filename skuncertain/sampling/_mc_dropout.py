@@ -162,11 +162,16 @@ class MCDropoutClassifier(BaseWrapper):
             self._check_passes(predictor, trainer.data.X)
             self._is_linear = self.method == "linear"
             if self._is_linear:
-                rows = predictor.description.transform(sample_rows(trainer.data.X, 12))
-                self._passes(predictor, 24, True).check(
-                    self._passes(predictor, 24), rows
-                )
+                self._check_linear(predictor, trainer.data.X)
         self._adopt(predictor, trainer.classes(predictor))
+
+    def _check_linear(self, predictor: Predictor, X: Data) -> None:
+        rows = predictor.description.transform(sample_rows(X, 12))
+        for n_passes in (24, 400):  # the few may disagree by chance
+            linear, real = (self._passes(predictor, n_passes, b) for b in (True, False))
+            if (problem := linear.compare(real, rows)) is None:
+                return
+        raise ValueError(problem)
 
     def _choose_layers(self, predictor: Predictor, X: Data) -> None:
         """Refuse `layers` if it matches no dropout, or some that cannot run alone."""
@@ -192,8 +197,6 @@ class MCDropoutClassifier(BaseWrapper):
 
     def _check_passes(self, predictor: Predictor, X: Data) -> None:
         """Refuse passes that are identical, or that are not just the net's dropout."""
-        from .._torch.dropout.passes import HARMLESS
-
         passes, differ = self._passes(predictor, min(self.n_passes_, 8)), False
 
         def predict_proba(rows: Data) -> Array:
@@ -217,10 +220,7 @@ class MCDropoutClassifier(BaseWrapper):
                 " For a net with no dropout, use LaplaceClassifier."
                 + "".join(f" {caveat}" for caveat in caveats)
             )
-        if faults := [caveat for caveat in caveats if caveat not in HARMLESS]:
-            raise ValueError(" ".join(faults) + " Or use LaplaceClassifier.")
-        for caveat in caveats:
-            warn(NetWarning, caveat)
+        refuse_unsound(caveats)
 
     def _passes(
         self, predictor: Predictor, n_passes: int, is_linear: bool = False
@@ -239,6 +239,15 @@ class MCDropoutClassifier(BaseWrapper):
         kind = LinearSource if self._is_linear else DropoutSource
         source = kind(self, predictor, passes)
         return chain._replace(source=source, shows_progress=self.verbose > 0)
+
+
+def refuse_unsound(caveats: list[str]) -> None:
+    from .._torch.dropout.passes import HARMLESS
+
+    if faults := [caveat for caveat in caveats if caveat not in HARMLESS]:
+        raise ValueError(" ".join(faults) + " Or use LaplaceClassifier.")
+    for caveat in caveats:
+        warn(NetWarning, caveat)
 
 
 class DropoutSource(Source):

@@ -251,7 +251,7 @@ class SelectiveClassifier(StepWrapper):
             predictions = 1 - np.eye(outcomes.true.shape[1] + 1)[:, :-1]
         counts &= self._is_counted(data, rng)
         if self.max_error is not None or not self._has_promise:
-            _check_shares(model, data.y)
+            counts &= _match_shares(model, data.y, rng)
         if self._has_promise:
             outputs.refuse_training_rows(model)
         parts = {
@@ -376,22 +376,21 @@ def _doubt(block: Block) -> Array:
     return 1 - pick(block.scores[UNTUNED](), block.decision)
 
 
-def _check_shares(model: Description, y: Array) -> None:
-    """Refuse rows whose classes have other shares than the model expects."""
-    for shift in (wrapper for wrapper in model.wrappers if wrapper._shifts_priors):
-        if np.array_equal(shift.priors_, shift.source_priors_):
-            continue  # it changes nothing
+def _match_shares(model: Description, y: Array, rng: np.random.RandomState) -> Array:
+    """Choose rows whose classes have the shares that the model expects, if it shifts.
+
+    A budget and max_error hold only under the shares of the rows that set them.
+    """
+    shift = next((w for w in model.wrappers if w._shifts_priors), None)
+    if shift is not None and not np.array_equal(shift.priors_, shift.source_priors_):
         columns = find_columns(y, shift.classes_)
         counts = np.bincount(columns[columns >= 0], minlength=len(shift.classes_))
         shares = counts / len(y)
         standard_error = np.sqrt(np.maximum(shares, shift.priors_) / len(y))
-        if (np.abs(shares - shift.priors_) > 4 * standard_error + 0.02).any():
-            raise ValueError(
-                "The thresholds would be set on rows whose classes have other shares "
-                "than PriorShiftClassifier expects, so a budget or max_error would "
-                "not hold. Freeze the PriorShiftClassifier, and fit the "
-                "SelectiveClassifier on rows with the new shares.",
-            )
+        if (np.abs(shares - shift.priors_) > 2 * standard_error + 0.01).any():
+            ratios = (shift.priors_ / np.maximum(counts, 1))[columns]
+            return rng.uniform(0, ratios.max(), len(y)) <= ratios
+    return np.ones(len(y), bool)
 
 
 def _true_columns(y: Array, classes: Array) -> Array:

@@ -170,16 +170,16 @@ class NoveltyAwareClassifier(StepWrapper):
         """Keep the features of some training rows, for new rows to be compared with."""
         data, known = outputs.whole, outputs.trained_on
         known = known if data.weights is None else known[data.weights[known] > 0]
+        if len(known) < FEWEST_STORED:
+            raise ValueError(
+                f"Novelty stores means of {FEWEST_STORED} rows or more, but "
+                f"only {len(known)} of n_samples={len(data)} are left. Use more rows."
+            )
         has_copy = np.zeros(len(data), bool)
         if data.groups is None:
             has_copy = np.bincount(data.units)[data.units] > 1
             known = known[np.unique(data.units[known], return_index=True)[1]]
         known = np.sort(outputs.rng.permutation(known)[:MAX_ROWS])
-        if len(known) < FEWEST_STORED:
-            raise ValueError(
-                f"Novelty stores means of {FEWEST_STORED} distinct rows or more, but "
-                f"only {len(known)} of n_samples={len(data)} are left. Use more rows."
-            )
         predictor, rows = self._predictor(), take_rows(data.X, known)
         if outputs.task is not None:  # a row has no one class
             labels = np.zeros(len(known), int)

@@ -33,11 +33,7 @@ def test_it_equals_a_fit_around_the_frozen_net(calibrate, terms):
     sampler, before = model.estimator_.estimator_.estimator_, model.predict_proba(X)
     weights = None if terms else np.ones(800)
     expected = build(FrozenEstimator(sampler)).fit(NEW, LABELS)
-    if weights is None:
-        assert model.refresh(NEW, LABELS) is model
-    else:
-        with pytest.warns(UserWarning, match="counts every row once"):
-            model.refresh(NEW, LABELS, sample_weight=weights)
+    assert model.refresh(NEW, LABELS, sample_weight=weights) is model
     assert model.estimator_.estimator_.estimator_ is sampler
     assert_allclose(model.predict_proba(X), expected.predict_proba(X))
     assert model.threshold_ == pytest.approx(expected.threshold_)

@@ -3,7 +3,6 @@
 import _thread
 import pickle
 import time
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -219,8 +218,7 @@ def test_groups_and_copies_stay_on_one_side(net, by_copies, fits, given):
     rows = X[groups] if by_copies else X[:900]
     group_of = dict(zip(rows[:, 0].tolist(), groups, strict=True))
     model = stack(MCDropoutClassifier(net), max_error=0.9)
-    with nullcontext() if by_copies else pytest.warns(UserWarning, match="independent"):
-        model.fit(rows, y[groups], groups=None if by_copies else groups)
+    model.fit(rows, y[groups], groups=None if by_copies else groups)
     sides = [{group_of[row] for row in side} for side in (*fits[0], given[Review])]
     assert sum(map(len, sides)) == len(set.union(*sides)) == 300
     assert len(sides[1]) in (21, 42)

@@ -32,12 +32,6 @@ def test_threshold_outside_decides_and_the_sampler_gives_the_uncertainty():
     assert_allclose(frame["uncertainty"], model.estimator_.predict_uncertainty(X))
 
 
-def test_threshold_inside_gives_a_warning():
-    inner = FixedThresholdClassifier(LogisticRegression(), threshold=0.1).fit(X, y)
-    with pytest.warns(UserWarning, match="threshold is not used"):
-        SelectiveClassifier(FrozenEstimator(inner)).fit(X, y)
-
-
 def test_threshold_around_a_promise_is_refused():
     model = FixedThresholdClassifier(
         SelectiveClassifier(NET, max_error=0.6), threshold=0.1
@@ -47,10 +41,13 @@ def test_threshold_around_a_promise_is_refused():
         predict_frame(model, X)
 
 
-def test_refitting_the_steps_before_a_frozen_net_gives_a_warning():
-    model = make_pipeline(StandardScaler(), toys.frozen(toys.Dense()))
-    with pytest.warns(UserWarning, match="Freeze the whole pipeline"):
-        MCDropoutClassifier(model).fit(X, y)
+@pytest.mark.parametrize("around", [lambda net: net, MCDropoutClassifier])
+def test_refitting_the_steps_before_a_frozen_net_is_refused(around):
+    scaler, net = StandardScaler().fit(X), around(toys.frozen(toys.Dense(2)))
+    with pytest.raises(ValueError, match="Freeze the whole"):
+        SelectiveClassifier(make_pipeline(scaler, net)).fit(X, y)
+    model = SelectiveClassifier(make_pipeline(FrozenEstimator(scaler), net))
+    assert model.fit(X, y).accept(X).mean() == pytest.approx(0.8, abs=0.02)
 
 
 def test_review_by_variance_around_a_search():

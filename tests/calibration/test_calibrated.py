@@ -78,20 +78,6 @@ def test_frozen_net_is_calibrated_on_every_weighted_row(sample):
     assert model.fit(X, y).temperature_ != pytest.approx(repeated, rel=1e-3)
 
 
-@pytest.mark.parametrize("routing", [False, True])
-@pytest.mark.parametrize(
-    "inner", [toys.net(), MCDropoutClassifier(make_pipeline(toys.net()))]
-)
-def test_weights_reach_the_temperature_but_not_a_net(inner, routing):
-    model = TemperatureCalibratedClassifier(inner, random_state=0)
-    plain = model.fit(X, y).temperature_
-    with (
-        sklearn.config_context(enable_metadata_routing=routing),
-        pytest.warns(UserWarning, match="trained without weights"),
-    ):
-        assert model.fit(X, y, sample_weight=WEIGHTS).temperature_ != plain
-
-
 def test_weights_reach_an_estimator_that_takes_them():
     inner = make_pipeline(StandardScaler(), LogisticRegression())
     model = TemperatureCalibratedClassifier(inner, cv=3).fit(X, y, WEIGHTS)

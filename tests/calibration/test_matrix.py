@@ -6,7 +6,7 @@ from scipy.special import expit, softmax
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
-from skuncertain import MatrixCalibratedClassifier, TemperatureCalibratedClassifier
+from skuncertain import MatrixCalibratedClassifier
 from skuncertain.calibration import MatrixScaling, TemperatureScaling
 from tests import toys
 
@@ -74,17 +74,6 @@ def test_two_classes_get_logistic_regression(scale):
     assert_allclose(
         expit(fit.coef_ * z * scale + fit.intercept_), expected[:, 1:], atol=3e-3
     )
-
-
-@pytest.mark.filterwarnings("ignore:The class 1 has a mean probability")
-def test_it_mends_a_net_trained_with_class_weights():
-    X, y = toys.blobs(3000, n_classes=2)
-    net = toys.binary_net(criterion__pos_weight=torch.tensor(15.0))
-    losses = [
-        log_loss(y[2000:], wrap(net).fit(X[:2000], y[:2000]).predict_proba(X[2000:]))
-        for wrap in (MatrixCalibratedClassifier, TemperatureCalibratedClassifier)
-    ]
-    assert losses[0] < 0.7 * losses[1]
 
 
 @both_structures

@@ -2,10 +2,8 @@ import warnings
 
 import numpy as np
 import pytest
-from sklearn.frozen import FrozenEstimator
-from sklearn.linear_model import LogisticRegression
+from scipy.special import softmax
 
-from skuncertain import MatrixCalibratedClassifier
 from skuncertain.calibration import MatrixScaling, TemperatureScaling
 
 
@@ -16,24 +14,35 @@ def draw(n_rows, n_classes, seed=0):
     return rng.normal(size=(n_rows, n_classes)) + np.eye(n_classes)[y], y
 
 
+@pytest.mark.filterwarnings("ignore:.*no better than chance")
+@pytest.mark.parametrize("n_classes", [2, 3])
 @pytest.mark.parametrize("structure", ["vector", "matrix"])
-def test_a_negative_slope_gives_a_warning(structure):
-    X, y = draw(500, 2)
-    frozen = FrozenEstimator(LogisticRegression().fit(X, y))
-    with pytest.warns(UserWarning, match="reversed the ranking"):
-        MatrixCalibratedClassifier(frozen, structure=structure).fit(X, 1 - y)
+def test_few_rows_never_reverse_the_ranking(structure, n_classes):
+    logits, _ = draw(2000, n_classes)
+    rng, before = np.random.default_rng(0), softmax(logits, axis=1)
+    for _ in range(20):
+        scaling = MatrixScaling(structure, labels=range(n_classes))
+        scaling.fit(logits[:40], rng.integers(n_classes, size=40))
+        assert (np.diag(np.atleast_2d(scaling.coef_)) > 0).all()
+        after = scaling.predict_proba(logits[:40])
+        assert all(
+            np.cov(*pair)[0, 1] > -1e-9
+            for pair in zip(before[:40].T, after.T, strict=True)
+        )
 
 
 @pytest.mark.parametrize("structure", ["vector", "matrix"])
-def test_the_reversed_class_is_named(structure):
+def test_a_class_that_the_net_ranks_backwards_gives_a_warning(structure):
     logits, y = draw(3000, 4)
-    with pytest.warns(UserWarning, match=r"reversed the ranking.*for \['c'\]"):
-        MatrixScaling(structure).fit(logits * [1, 1, -1, 1], np.array([*"abcd"])[y])
+    logits = logits * [1, 1, -1, 1]
+    with pytest.warns(UserWarning, match="ranks 1 of the classes no better"):
+        proba = MatrixScaling(structure).fit(logits, y).predict_proba(logits)
+    assert np.corrcoef(softmax(logits, axis=1)[:, 2], proba[:, 2])[0, 1] > 0
 
 
 def test_two_swapped_labels_give_a_warning():
     logits, y = draw(3000, 5)
-    with pytest.warns(UserWarning, match=r"reversed the ranking.*for \[0, 1\]"):
+    with pytest.warns(UserWarning, match="ranks 2 of the classes.*mislabelled"):
         MatrixScaling().fit(logits, np.array([1, 0, 2, 3, 4])[y])
 
 

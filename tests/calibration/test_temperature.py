@@ -200,9 +200,9 @@ def test_labels_name_the_columns():
         from_logits(logits[y > 0], y[y > 0])
 
 
-def test_probabilities_passed_as_logits_warn():
+def test_probabilities_passed_as_logits_are_refused():
     logits, y = draw(100, 3, 1)
-    with pytest.warns(UserWarning, match="softmax is applied twice"):
+    with pytest.raises(ValueError, match="would be applied twice"):
         from_logits(softmax(logits, axis=1), y)
 
 

@@ -55,8 +55,7 @@ def stack():
     model = PriorShiftClassifier(model, priors={"a": 0.7, "b": 0.3, "c": 0})
     model = NoveltyAwareClassifier(model, false_alarm_rate=0.05)
     model = SelectiveClassifier(model, measure="mutual_information", random_state=0)
-    with pytest.warns(UserWarning, match="other shares"):
-        model.fit(X, np.array(["a", "b", "c"])[y])
+    model.fit(X, np.array(["a", "b", "c"])[y])
     return model, export.to_module(model, X[:5], measure="review")
 
 

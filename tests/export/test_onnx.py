@@ -46,8 +46,7 @@ def stack(tmp_path_factory):
     model = NoveltyAwareClassifier(model, false_alarm_rate=0.05)
     model = SelectiveClassifier(model, costs={("a", "b"): 5}, random_state=0)
     model = make_pipeline(StandardScaler(), model)
-    with pytest.warns(UserWarning, match="other shares"):
-        model.fit(X, np.array(["a", "b", "c"])[y])
+    model.fit(X, np.array(["a", "b", "c"])[y])
     path = tmp_path_factory.mktemp("stack") / "model.onnx"
     export.to_onnx(model, X[:5], path, measure="review")
     return model, path
@@ -133,6 +132,15 @@ def test_adult(load, tmp_path, imputes):
     assert_agrees(run_onnx(path, new), model, new)
     words = dict.fromkeys(new.select_dtypes(exclude="number"), "")
     assert_agrees(run_onnx(path, new.fillna(words)), model, new)
+
+
+@pytest.mark.parametrize("word", ["", "nan"])
+def test_a_category_that_is_spelt_as_a_missing_value_is_refused(word, tmp_path):
+    X = pd.DataFrame({"w": np.array(["a", "a", word, np.nan] * 20, object)})
+    steps = SimpleImputer(strategy="most_frequent"), OneHotEncoder(sparse_output=False)
+    model = make_pipeline(*steps, MLPNet(max_epochs=1)).fit(X, np.arange(80) % 2)
+    with pytest.raises((TypeError, ValueError), match="cannot tell from a missing"):
+        export.to_onnx(model, X[:2], tmp_path / "model.onnx")
 
 
 TABLE = pd.DataFrame(

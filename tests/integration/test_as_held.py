@@ -20,6 +20,7 @@ from torch import nn
 from skuncertain import (
     MCDropoutClassifier,
     MLPNet,
+    NoveltyAwareClassifier,
     TemperatureCalibratedClassifier,
     metrics,
     predict_frame,
@@ -46,8 +47,8 @@ def test_mlp_centres_timestamps_before_it_rounds_them(n_rows):
     assert_allclose(found, expected, atol=1e-4)
 
 
-def test_timestamps_that_another_net_would_round_give_a_warning():
-    with pytest.warns(UserWarning, match=r"Columns \[1\].*StandardScaler"):
+def test_timestamps_that_another_net_would_round_are_refused():
+    with pytest.raises(ValueError, match=r"Columns \[1\].*StandardScaler"):
         sampler(toys.net(lr=0, max_epochs=1)).fit(X + np.array([0, 1.7e9, 0, 0]), y)
 
 
@@ -64,19 +65,31 @@ def test_reordered_columns_are_refused_wherever_a_frame_arrives(hold):
         sampler(FrozenEstimator(pipeline)).fit(reordered)
 
 
-class StrangeFrame(np.ndarray):
-    columns = tuple("abcd")
-
-    def __getitem__(self, key):
-        return FRAME[key] if isinstance(key, str) else super().__getitem__(key)
-
-
 @pytest.mark.parametrize(
     "model", [MLPNet(max_epochs=1), toys.tabular_net(), sampler(toys.net())]
 )
-def test_names_that_scikit_learn_cannot_read_give_a_warning(model):
-    with pytest.warns(UserWarning, match="cannot read the names"):
-        sklearn.clone(model).fit(X.view(StrangeFrame), y)
+def test_the_order_of_names_that_scikit_learn_ignores_is_checked(model):
+    numbered = pd.DataFrame(X, columns=[3, 1, 4, 2])
+    model = sklearn.clone(model).fit(numbered, y)
+    assert_allclose(model.predict_proba(numbered), model.predict_proba(X), atol=1e-6)
+    with pytest.raises(ValueError, match="same order"):
+        model.predict_proba(numbered[[1, 2, 3, 4]])
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_module_that_centres_large_values_gets_them_in_full(is_frozen):
+    def build():
+        centre = toys.Forward(lambda m, x: (x - 1.7e9).float())
+        return nn.Sequential(centre, toys.Dense())
+
+    rows, net = X.astype(float) + 1.7e9, toys.net(build)
+    torch.manual_seed(0)
+    expected = net.fit(rows, y).predict_proba(rows)
+    model = NoveltyAwareClassifier(FrozenEstimator(net), false_alarm_rate=0.1)
+    if is_frozen:
+        assert_allclose(model.fit(rows).predict_proba(rows), expected, atol=1e-6)
+    else:
+        assert sampler(net).fit(rows, y).score(rows, y) > 0.75
 
 
 @pytest.mark.parametrize(

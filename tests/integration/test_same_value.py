@@ -268,10 +268,10 @@ def test_a_transformer_may_need_many_rows():
     assert sku.PriorShiftClassifier(model).fit(X, y).score(X, y) > 0.8
 
 
-def test_subgroups_of_another_type_that_match_none_give_a_warning():
+def test_subgroups_of_another_type_that_match_none_are_refused():
     padded = FRAME.assign(g=np.where(X[:, 3] > 0, "01", "02"))
     model = sku.SelectiveClassifier(DummyClassifier(), by="g", max_miss={0: 0.9})
-    with pytest.warns(UserWarning, match="by gave strings in fit, but now gives numb"):
+    with pytest.raises(ValueError, match="by gave strings in fit, but now gives numb"):
         model.fit(padded, y).accept(padded.astype({"g": int}))
 
 

@@ -374,12 +374,6 @@ def test_a_collate_function_that_sorts_arrays(dense):
     assert_allclose(found, own_proba(dense), atol=1e-5)
 
 
-def test_a_loaders_weighted_sampler_is_not_dropped_quietly():
-    sampler = data.WeightedRandomSampler(1.0 + y, len(y))
-    with pytest.warns(UserWarning, match="iterator_train__sampler"):
-        MCDropoutClassifier(toys.net()).fit(data.DataLoader(PAIRS, sampler=sampler))
-
-
 def test_every_listed_member_checks_its_columns():
     frame = pd.DataFrame(X, columns=list("abcd"))
     by_name = make_pipeline(FunctionTransformer(lambda f: f[list("abcd")]), toys.net())

@@ -84,7 +84,7 @@ def test_clean_months_are_quiet_and_add_only_a_line(monitor):
 
 SOME = np.arange(500) < 150
 FAULTS = [
-    ("size", lambda c: c.mask(SOME, 0.0), "went from 10.0% to 3"),
+    ("size", lambda c: c.mask(SOME, 0.0), "-0.1 to 0.2 went from 11.1% to 3"),
     ("size", lambda c: c * 1.9, "total variation"),
     ("size", lambda c: c + 0.78, "total variation"),
     ("size", lambda c: c.mask(SOME), "missing went from 0.0% to 30.0%"),

@@ -110,7 +110,7 @@ def test_tiny_and_missing_subgroups(report):
     page = report(make_pipeline(drop, PLAIN), frame, y, by="shop")
     assert "missing value 100 " in page.text
     assert "Smaller subgroups, together 300 " in page.text
-    assert "shop 299 (" in page.text
+    assert "shop 299" not in page.text
     assert page.source.count("<tr>") < 10
 
 

@@ -6,14 +6,18 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import softmax
+from sklearn.datasets import load_digits
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss, roc_auc_score
+from sklearn.model_selection import train_test_split
 from skorch import NeuralNetClassifier
 from torch import nn
 
 from skuncertain import (
     LaplaceClassifier,
     MCDropoutClassifier,
+    MLPNet,
     NoveltyAwareClassifier,
     SelectiveClassifier,
     TemperatureCalibratedClassifier,
@@ -225,9 +229,15 @@ def test_other_refusals():
         MCDropoutClassifier(toys.frozen(dense())).fit(X)
 
 
-def test_draws_that_drown_the_net_give_a_warning():
-    layer = nn.Linear(50, 20, bias=False)
-    layer.weight.data = 30 * torch.eye(20, 50)
-    model = LaplaceClassifier(toys.frozen(layer), prior_precision=1e-6, random_state=0)
-    with pytest.warns(UserWarning, match="raise prior_precision"):
-        model.fit(np.eye(20, 50))
+@pytest.mark.parametrize("n_rows", [100, 1000])
+def test_the_default_prior_keeps_a_well_trained_nets_answers(n_rows):
+    X, y = load_digits(return_X_y=True)
+    X, X_new, y, y_new = train_test_split(X, y, train_size=1000, random_state=0)
+    net = MLPNet(train_split=None, max_epochs=40, random_state=0).fit(X, y)
+    model = LaplaceClassifier(FrozenEstimator(net), random_state=0).fit(X[:n_rows])
+    own, drawn = (log_loss(y_new, m.predict_proba(X_new)) for m in (net, model))
+    assert drawn < 1.05 * own
+    assert (
+        roc_auc_score(net.predict(X_new) != y_new, model.predict_uncertainty(X_new))
+        > 0.9
+    )

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 import skuncertain as sku
 from skuncertain import MCDropoutClassifier, export
-from skuncertain.exceptions import AssumptionWarning, NetWarning
+from skuncertain.exceptions import NetWarning
 from skuncertain.metrics import uncertainty_score
 from tests import toys
 from tests.architectures import ARCHITECTURES, custom, flat, sequences
@@ -66,7 +66,6 @@ def test_a_channel_is_summed_before_it_is_squared():
     assert_allclose(gaps(fit(module).sample_proba(X)).var(0), expected, rtol=2e-3)
 
 
-@pytest.mark.filterwarnings("ignore:method='linear' disagrees")  # no pass drops a unit
 def test_with_many_classes_the_top_log_odds_are_exact():
     module = nn.Sequential(nn.Dropout(1e-4), nn.Linear(4, 30)).double()
     rows = torch.tensor(5 * TABLE[:20]).double()
@@ -240,8 +239,8 @@ def test_a_query_that_attends_to_nothing():
         lambda m, x: (m.drop(x) - x).square().mean(1) * 50 + m.drop(x).sum(1) * 2,
     ],
 )
-def test_a_net_far_from_linear_gets_a_warning(function):
-    with pytest.warns(AssumptionWarning, match="disagrees with real passes"):
+def test_a_net_far_from_linear_is_refused(function):
+    with pytest.raises(ValueError, match="disagrees with real passes"):
         fit(custom(function, drop=nn.Dropout()), X)
 
 
@@ -308,3 +307,16 @@ def test_trained_nets_rank_digits_as_real_passes_do(load, build):
     expected = uncertainty_score(real_passes(net.module_, images[:100], 200))
     assert spearmanr(found, expected)[0] > 0.9
     assert 0.7 < found.mean() / expected.mean() < 1.3
+
+
+@pytest.mark.parametrize(
+    "quantise", [lambda h: (4 * h).round() / 4, torch.sign, lambda h: (h > 0).float()]
+)
+def test_a_straight_through_layer_after_dropout_is_refused(quantise):
+    step = toys.Forward(lambda m, h: h + (quantise(h) - h).detach())
+    with pytest.raises(ValueError, match="rounds values after dropout"):
+        fit(nn.Sequential(nn.Dropout(), step, toys.Dense()), TABLE[:9])
+    assert (
+        fit(nn.Sequential(step, nn.Dropout(), nn.Linear(4, 2)), TABLE[:9]).n_passes_
+        == 20
+    )

@@ -144,12 +144,14 @@ def test_costs_decide_and_rank(costs):
     assert frame["accepted"].mean() == pytest.approx(0.8, abs=0.03)
 
 
-def test_the_advised_costs_are_the_threshold():
+def test_a_threshold_acts_as_costs_would():
     inner = FixedThresholdClassifier(GaussianNB(), threshold=0.2).fit(ROWS, LABELS)
     model = SelectiveClassifier(FrozenEstimator(inner), costs=[[0, 0.2], [0.8, 0]])
-    with pytest.warns(UserWarning, match=r"costs=\[\[0, t\], \[1 - t, 0\]\]"):
-        model.fit(ROWS, LABELS)
-    assert_array_equal(model.predict(X), inner.predict(X))
+    assert_array_equal(model.fit(ROWS, LABELS).predict(X), inner.predict(X))
+    plain = SelectiveClassifier(FrozenEstimator(inner)).fit(ROWS, LABELS)
+    pd.testing.assert_frame_equal(
+        *(predict_frame(m, X, measure="review") for m in (plain, model))
+    )
     outer = FixedThresholdClassifier(review(X, max_miss={1: 0.1})).fit(ROWS, LABELS)
     with pytest.raises(TypeError, match="Give it `costs`"):
         predict_frame(outer, X)
@@ -197,7 +199,8 @@ def test_a_budget_within_named_subgroups(hold, by):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"max_error": 0.05}, {"max_miss": {0: 0.05, 1: 0.05}}]
+    "options",
+    [{"review_fraction": 0.1}, {"max_error": 0.05}, {"max_miss": {0: 0.05, 1: 0.05}}],
 )
 def test_a_small_subgroup_accepts_nothing_and_the_advice_is_enough(options):
     def fit(n_rows):
@@ -213,7 +216,7 @@ def test_a_small_subgroup_accepts_nothing_and_the_advice_is_enough(options):
     with pytest.warns(
         UserWarning, match="subgroup 7.0, so no row is accepted"
     ) as caught:
-        assert not fit(4).any()
+        assert not fit(5).any()
     needed = int(re.search(r"about (\d+)", str(caught[0].message))[1])
     assert fit(needed * (2 if "max_miss" in options else 1)).mean() >= 0.8
 

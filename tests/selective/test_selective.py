@@ -189,12 +189,16 @@ def test_it_must_be_outermost(wrap):
         wrap(SelectiveClassifier()).fit(X, y)
 
 
-def test_what_the_promise_does_not_cover_gives_a_warning():
-    model = SelectiveClassifier(as_given(X[:, :3]), max_error=0.3)
-    with pytest.warns(UserWarning, match="independent rows"):
-        model.fit(X[:, :3], y, groups=np.arange(600) // 2)
+def test_a_promise_counts_a_group_once_and_no_row_of_weight_0():
+    def count(**metadata):
+        model = SelectiveClassifier(as_given(X[:, :3]), max_error=0.9)
+        return model.fit(X[:, :3], y, **metadata).evidence_["rows"][0]
+
+    assert count() == 600
+    assert count(groups=np.arange(600) // 2) == 300
+    assert count(sample_weight=np.arange(600) < 400) == 400
     with pytest.warns(UserWarning, match="counts every row once"):
-        model.fit(X[:, :3], y, sample_weight=np.ones(600))
+        assert count(sample_weight=1 + y) == 600
 
 
 @pytest.mark.filterwarnings("ignore:The number of unique classes")

@@ -279,7 +279,8 @@ def test_no_copy_of_a_held_out_row_is_trained_on():
     assert drift_test(single, new.repeat(3, axis=0)) == pytest.approx(
         drift_test(single, new)
     )
-    assert drift_test(model, most_typical(model, new)).pvalue < 0.001
+    some = screen().fit(np.vstack([X, X[:50]]), np.append(y, y[:50]))
+    assert drift_test(some, most_typical(some, new)).pvalue < 0.001
     with pytest.warns(UserWarning, match="99 held-out distinct rows"):
         model.fit(X[:600].repeat(2, axis=0), y[:600].repeat(2))
 

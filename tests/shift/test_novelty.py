@@ -48,17 +48,19 @@ def novelty(model, rows):
     return model.predict_uncertainty(rows, measure="novelty")
 
 
-def test_the_distance_is_mahalanobis_to_the_nearest_row():
-    known, new = X.astype(float), NEW.astype(float)
+def test_the_distance_is_mahalanobis_to_the_nearest_mean():
+    # Five equal rows are their own mean.
+    known, labels = X.astype(float).repeat(5, axis=0), y.repeat(5)
+    new = NEW.astype(float)
     length = np.linalg.norm(known, axis=1).mean()
     a, b = (
         np.hstack([z, length * z / np.linalg.norm(z, axis=1, keepdims=True)])
         for z in (known, new)
     )
-    within = sum(np.cov(a[y == k].T, bias=True) for k in range(3)) / 3
+    within = sum(np.cov(a[labels == k].T, bias=True) for k in range(3)) / 3
     within += 0.1 * within.trace() / 8 * np.eye(8)
     expected = cdist(b, a, "mahalanobis", VI=np.linalg.inv(within)).min(axis=1)
-    assert_allclose(Reference.fit(known, y).distance(new), expected, atol=1e-5)
+    assert_allclose(Reference.fit(known, labels).distance(new), expected, atol=1e-5)
 
 
 def test_what_lies_outside_the_kept_directions_counts():

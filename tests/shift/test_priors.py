@@ -105,17 +105,13 @@ def test_a_calibrator_outside_is_refused():
         TemperatureCalibratedClassifier(PriorShiftClassifier()).fit(X, y)
 
 
-@pytest.mark.parametrize("share", [0.18, 0.02])
-def test_a_bias_from_class_weights_gives_a_warning(share):
-    wrap = TemperatureCalibratedClassifier
-    rows, labels = draw(20_000, share)
-    inner = LogisticRegression(class_weight="balanced")
-    with pytest.warns(
-        UserWarning, match="'yes' has a mean.*MatrixCalibratedClassifier"
-    ):
-        wrap(inner).fit(rows, labels)
-    mended = wrap(MatrixCalibratedClassifier(inner)).fit(rows, labels)
-    assert mended.predict_proba(rows)[:, 1].mean() == pytest.approx(share, rel=0.15)
+def test_a_bias_of_unknown_cause_gives_a_warning():
+    rows, labels = draw(20_000, 0.18)
+    inner = FrozenEstimator(LogisticRegression().fit(*draw(2000, 0.5)))
+    with pytest.warns(UserWarning, match="'yes' has a mean.*MatrixCalibratedClass"):
+        TemperatureCalibratedClassifier(inner).fit(rows, labels)
+    mended = MatrixCalibratedClassifier(inner).fit(rows, labels)
+    assert mended.predict_proba(rows)[:, 1].mean() == pytest.approx(0.18, rel=0.01)
 
 
 @pytest.mark.parametrize("n_rows", [30, 300])
@@ -140,10 +136,10 @@ def test_rebalancing_inside_the_estimator_is_undone():
     assert_allclose(model.predict_proba(rows)[:, 1], expected, atol=0.04)
 
 
-def test_review_on_rows_with_the_old_shares_gives_a_warning():
+def test_review_on_rows_with_the_old_shares_holds_under_the_new():
     inner = PriorShiftClassifier(LogisticRegression(), priors={"no": 0.95, "yes": 0.05})
-    with pytest.warns(UserWarning, match="other shares than PriorShiftClassifier"):
-        SelectiveClassifier(inner).fit(X, y)
-    model = SelectiveClassifier(FrozenEstimator(inner.fit(X, y)))
     new = draw(4000, 0.05, seed=2)
+    model = SelectiveClassifier(inner, random_state=0).fit(*draw(20_000, 0.5))
+    assert model.accept(new[0]).mean() == pytest.approx(0.8, abs=0.03)
+    model = SelectiveClassifier(FrozenEstimator(inner.fit(X, y)))
     assert model.fit(*new).accept(new[0]).mean() == pytest.approx(0.8, abs=0.01)

@@ -41,8 +41,8 @@ class LinearPasses(Passes):
         for logits in self._iter_outputs(self._batches(X)):
             yield Block(logits.numpy(), logits.softmax(-1).numpy())
 
-    def check(self, real: Passes, X: Data) -> None:
-        """Raise if real passes disagree on the margin between the top two logits."""
+    def compare(self, real: Passes, X: Data) -> str | None:
+        """Say how real passes disagree on the top two logits' margin, if they do."""
         if self._method != "module":
             raise ValueError(CANNOT.format(f"the net's own {self._method} hides it"))
         theirs = np.hstack([passes.log_proba for passes in real.iter_logits(X)])
@@ -56,14 +56,16 @@ class LinearPasses(Passes):
         means, spreads = gaps.mean(axis=1), gaps.std(axis=1) + 1e-3
         factor = np.median(spreads.max(axis=0) / spreads.min(axis=0))
         shift = np.median(np.abs(means[0] - means[1]) / spreads[1])
-        if factor > 2 or shift > 2:
-            raise ValueError(
-                "method='linear' disagrees with real passes. In a typical row, the "
-                f"logits' standard deviation is off by a factor of {factor:.1f}, and "
-                f"their mean by {shift:.1f} standard deviations. Use method='sample'.",
-            )
         for caveat in self.caveats - real.caveats:
             warn(NetWarning, caveat)
+        # At a very low rate, the real passes may have dropped nothing.
+        if max(factor, shift) <= 2 or np.median(gaps[1].std(axis=0)) < 1e-9:
+            return None
+        return (
+            "method='linear' disagrees with real passes. In a typical row, the logits' "
+            f"standard deviation is off by a factor of {factor:.1f}, and their mean by "
+            f"{shift:.1f} standard deviations. Use method='sample'."
+        )
 
     def _runner(self, *args: Any) -> PassRunner:
         normals = _draw_normals(self._seed, self._n_passes)

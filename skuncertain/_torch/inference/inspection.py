@@ -1,33 +1,26 @@
 """What kind of classifier a skorch net is, and what its outputs mean."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 import torch
 from scipy.special import softmax
-from sklearn.base import is_regressor
-from skorch import NeuralNet, NeuralNetBinaryClassifier, NeuralNetClassifier
+from skorch import NeuralNetBinaryClassifier, NeuralNetClassifier
 from torch import nn
 
 from ..._arrays.answers import Task
 from ..._arrays.containers import to_host
 from ..._arrays.labels import check_label_list
 from ..._arrays.logits import are_probabilities, refuse_probabilities
-from ..._arrays.rows import sample_rows, take_rows
-from ..._messages import attempt, warn
+from ..._arrays.rows import take_rows
+from ..._messages import warn
 from ..._typing import Array, Data, Net
 from ...exceptions import NetWarning
 from ..adapters import TrainedNet
 from ..built_in_net import BuiltInNet
 from ..compat import has_cached_outputs, uncompiled
 from ..data.inputs import overrides
-from ..isolation.copies import cache_for
-from .activations import observe_output
 from .outputs import call_privately, iter_outputs, to_float64, to_logits
-from .tasks import SIGMOID_LOSSES, SOFTMAX_LOSSES, check_classifier, criterion_of
-
-_LOGIT_LOSSES = nn.CrossEntropyLoss, nn.BCEWithLogitsLoss, nn.MultiLabelSoftMarginLoss
 
 
 def declared_labels(net: Net) -> Array | None:
@@ -38,94 +31,6 @@ def declared_labels(net: Net) -> Array | None:
     if classes is None or not len(classes) or has_cached_outputs(net):
         return None  # also for a scoring callback, whose y is already encoded
     return check_label_list(classes, "classes")
-
-
-def infer_output(net: Net, output: str) -> str:
-    """Refuse a net that is no classifier, and return the output that it expects."""
-    kind = criterion_of(net)
-    # skorch's plain NeuralNet often trains the nets that have many answers.
-    is_known = output != "auto" or issubclass(kind, SIGMOID_LOSSES + SOFTMAX_LOSSES)
-    if is_regressor(net) or not is_known:
-        check_classifier(net)
-    if output != "auto":
-        return output
-    if isinstance(net, TrainedNet):
-        return net.output
-    if issubclass(kind, nn.CrossEntropyLoss):
-        return "logits"
-    if issubclass(kind, nn.NLLLoss) and isinstance(net, NeuralNetClassifier):
-        if net.compile and not _has_own_loss(net):
-            raise ValueError(
-                "With compile=True, skorch does not take the logarithm that NLLLoss "
-                "needs, so the net trains on the wrong loss. Use CrossEntropyLoss, or "
-                "pass output='log_proba' if the module returns log-probabilities."
-            )
-        return "proba"
-    if issubclass(kind, SIGMOID_LOSSES):
-        return "proba" if issubclass(kind, nn.BCELoss) else "logits"
-    raise ValueError(
-        "Cannot tell what the module returns from its criterion "
-        f"({'none' if kind is type(None) else kind.__name__}). Pass output='logits', "
-        "'proba' or 'log_proba' to the wrapper that holds the net. A multilabel net "
-        "also needs y in fit, or from_torch(net.module_, task='multilabel', "
-        "output=...); otherwise its outputs are read as classes that exclude each "
-        "other."
-    )
-
-
-def _has_own_loss(net: Net) -> bool:
-    bases = NeuralNet, NeuralNetClassifier
-    return all(overrides(net, "get_loss", base=base) for base in bases)
-
-
-def read_output(
-    net: Net, output: str, get_rows: Callable[[], Data], task: Task | None = None
-) -> str:
-    """Return what a trained net's module outputs. Every entry point asks here."""
-    kind = infer_output(net, output)
-    is_told = output != "auto" or (isinstance(net, TrainedNet) and kind != "auto")
-    if is_told or isinstance(net, BuiltInNet) or has_cached_outputs(net):
-        return kind
-    cache = cache_for(net)
-    if ("output", task is None) not in cache:
-        cache["output", task is None] = _check_output(net, kind, get_rows(), task)
-    return cache["output", task is None]
-
-
-def _check_output(net: Net, expected: str, X: Data, task: Task | None) -> str:
-    """Compare what the criterion expects with what the module does."""
-    X = sample_rows(X, 2)
-    values = to_float64(next(iter_outputs(net, X, task)))
-    if expected == "proba":  # NLLLoss expects logarithms, unless `get_loss` takes them
-        is_log = _has_own_loss(net) and values.max() <= 0 and values.min() < 0
-        return "log_proba" if is_log else expected
-    is_log = values.shape[-1] == 1 and not (values > 0).any()
-    if not is_log and ((values < 0) | (values > 1)).any():
-        return "logits"
-    if (kind := observe_output(net, X)) != "logits" and expected == "logits":
-        check_loss_input(net, X)  # it passes if only evaluation mode has the softmax
-    are_apart = values.shape[-1] > 1 and (abs(values.sum(-1) - 1) > 0.02).any()
-    if kind == "proba" and are_apart:
-        raise ValueError(
-            f"The module ends in {values.shape[-1]} sigmoids, so its outputs are not "
-            "classes that exclude each other. Use from_torch(module, "
-            "task='multilabel'), or remove the sigmoid."
-        )
-    return kind
-
-
-def check_loss_input(net: Net, X: Data) -> None:
-    """Refuse a module that applies a softmax or sigmoid that its loss applies again."""
-    loss, kind = criterion_of(net), "logits"
-    if loss in _LOGIT_LOSSES and not _has_own_loss(net):
-        with attempt("a trial in training mode"):  # which may need labels, or more rows
-            kind = observe_output(net, X, training=True)
-    if kind != "logits":
-        raise ValueError(
-            f"The module ends in a softmax or a sigmoid, and {loss.__name__} applies "
-            "another, so the net trains on the wrong loss. Remove it from the module. "
-            "To use a trained module as it is, pass from_torch(net.module_)."
-        )
 
 
 def predicts_its_own_way(net: Net, method: str) -> bool:

@@ -20,10 +20,10 @@ from ..._arrays.rows import (
     has_fitted_columns,
     take_rows,
 )
+from ..._arrays.sketch import RowSketch
 from ..._arrays.validation import check_groups, check_weights
 from ..._typing import Array, Data, RandomState
 from ..built_in_net import BuiltInNet, flush_gradient
-from ..sketch import RowSketch
 from .cut_points import find_cut_points
 from .encoder import CategoryEncoder
 from .folds import OutOfFold, deal_folds

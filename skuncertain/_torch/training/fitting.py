@@ -23,7 +23,8 @@ from ..._seeding import seeded
 from ..._typing import Array, Data, Net
 from ..built_in_net import BuiltInNet
 from ..data.inputs import cast_whole, check_precision, find_dtypes, float_dtype
-from ..inference.inspection import check_batch_norm, check_loss_input, declared_labels
+from ..inference.inspection import check_batch_norm, declared_labels
+from ..inference.output_kind import check_loss_input
 from ..inference.outputs import iter_outputs, output_shape
 from ..inference.tasks import criterion_of, find_task, has_sigmoids
 from ..isolation.closures import rebind_clone

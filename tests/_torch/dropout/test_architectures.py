@@ -119,7 +119,7 @@ def test_module_compiled_in_place():
 def test_torchscript_is_never_a_quiet_zero():
     with pytest.raises(ValueError, match="TorchScript"):
         sampler(torch.jit.script(flat(nn.Dropout())))
-    with pytest.warns(UserWarning, match="TorchScript"):
+    with pytest.raises(ValueError, match="TorchScript"):
         sampler(flat(nn.Dropout(), torch.jit.script(nn.Dropout())))
 
 
@@ -130,16 +130,16 @@ def test_a_forward_that_was_replaced_by_a_function():
     assert_allclose(sampler(module).sample_proba(X), expected)
 
 
-@pytest.mark.parametrize(
-    ("function", "message"),
-    [
-        (lambda m, x: F.dropout(x + torch.randn_like(x)).sum(1), "Gaussian noise"),
-        (lambda m, x: F.dropout(x - x.mean(0)).sum(1), "depends on the other rows"),
-    ],
-)
-def test_unsound_passes_warn(function, message):
-    with pytest.warns(UserWarning, match=message):
-        MCDropoutClassifier(toys.frozen(custom(function))).fit(X)
+def test_muted_noise_gives_a_warning():
+    module = custom(lambda m, x: F.dropout(x + torch.randn_like(x)).sum(1))
+    with pytest.warns(UserWarning, match="Gaussian noise"):
+        MCDropoutClassifier(toys.frozen(module)).fit(X)
+
+
+def test_passes_that_depend_on_the_batch_are_refused():
+    module = custom(lambda m, x: F.dropout(x - x.mean(0)).sum(1))
+    with pytest.raises(ValueError, match="depends on the other rows"):
+        MCDropoutClassifier(toys.frozen(module)).fit(X)
 
 
 def test_rows_that_cannot_be_told_apart_run_alone():

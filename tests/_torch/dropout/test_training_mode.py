@@ -17,6 +17,9 @@ from tests._torch.standins import EXTRAS, Merging, Mixed, SetByTrain, samples
 X = toys.blobs(24)[0]
 
 
+RNG = np.random.default_rng(0)
+
+
 def around(*layers):
     torch.manual_seed(0)
     first, last = nn.Linear(4, 8), nn.Linear(8, 3)
@@ -97,7 +100,7 @@ def test_what_a_train_method_turns_on_stays_off():
 def test_dropout_that_only_unmerged_weights_have():
     layer = Merging(8, 8, p=0.5)
     assert samples(around(layer).eval(), X).std(axis=0).mean() > 0.01
-    with pytest.warns(UserWarning, match="train method does more"):
+    with pytest.raises(ValueError, match="train method does more"):
         samples(around(layer, SetByTrain(), Mixed()).eval(), X)
 
 
@@ -141,18 +144,42 @@ def test_masks_that_are_not_rescaled_are_dropout():
 
 @pytest.mark.parametrize("extra", ["shift", "uniform noise", "rare skip"])
 @pytest.mark.parametrize("drop", [F.dropout, HAND_MADE["bernoulli"]])
-@pytest.mark.filterwarnings("ignore:A row's result depends")
+@pytest.mark.filterwarnings("ignore:A row's result varies")
 def test_dropout_that_shares_its_line_is_named_every_time(extra, drop):
     layer = behind_a_flag(lambda x: drop(EXTRAS[extra](x)))
     for _ in range(3):
-        with pytest.warns(UserWarning, match=r"test_training_mode.py, line \d+\) does"):
+        with pytest.raises(ValueError, match=r"test_training_mode.py, line \d+\) does"):
             samples(around(layer), X[:4], 3)
 
 
-def test_other_dropout_outlives_a_shared_line():
-    layer = behind_a_flag(lambda x: F.dropout(x + 1))
-    with pytest.warns(UserWarning, match="so that dropout stays off"):
-        found = samples(around(Mixed(), layer), X)
+def test_layers_can_leave_out_a_shared_line():
+    module = around(nn.Dropout(), behind_a_flag(lambda x: F.dropout(x + 1)))
+    with pytest.raises(ValueError, match="cannot be sampled"):
+        samples(module, X)
+    model = MCDropoutClassifier(toys.frozen(module), n_passes=6, layers="1")
+    found = model.set_params(random_state=0).fit(X).sample_proba(X)
+    assert_array_equal(found, samples(around(nn.Dropout()), X))
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        lambda x: x * torch.from_numpy(RNG.random(x.shape) > 0.3).float() / 0.7,
+        lambda x: x * torch.tensor(RNG.binomial(1, 0.5, x.shape[1:])).to(x),
+        lambda x: x.masked_fill(torch.as_tensor(RNG.random(x.shape)) < 0.5, 0),
+    ],
+)
+def test_a_mask_from_numpy_is_refused(mask):
+    with pytest.raises(ValueError, match="outside torch"):
+        samples(around(nn.Dropout(0.01), behind_a_flag(mask)), X)
+
+
+def test_noise_from_numpy_and_a_fixed_mask_stay_off():
+    def other(x):
+        noise = torch.from_numpy(RNG.normal(size=x.shape)).float()
+        return (x + noise) * torch.tensor([1.0, 0] * 4)
+
+    found = samples(around(Mixed(), behind_a_flag(other)), X)
     assert_array_equal(found, samples(around(Mixed()), X))
 
 
@@ -210,7 +237,7 @@ def blend(x):
 
 
 def test_a_mask_that_blends_two_versions_is_named():
-    with pytest.warns(UserWarning, match="does more than dropout"):
+    with pytest.raises(ValueError, match="does more than dropout"):
         samples(around(behind_a_flag(blend)), X)
 
 
@@ -252,9 +279,10 @@ class Clipped(nn.Module):
         return F.dropout(x.clamp(-1, 1)) if self.training else x
 
 
-def test_a_loaded_model_keeps_what_its_fit_decided():
+def test_a_loaded_model_keeps_what_its_fit_decided(monkeypatch):
     frozen = toys.frozen(nn.Sequential(Clipped(), around(nn.Dropout())))
-    with pytest.warns(UserWarning, match="stays off"):
+    with monkeypatch.context() as patch:  # as an earlier release fitted it
+        patch.setattr("skuncertain.sampling._mc_dropout.refuse_unsound", lambda _: None)
         model = MCDropoutClassifier(frozen).fit(X)
     loaded = pickle.loads(pickle.dumps(model))
     loaded.predict(X[:2] / 100)  # these rows do not show the clipping

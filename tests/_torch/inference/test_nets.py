@@ -72,18 +72,10 @@ def test_logarithm_taken_twice(wrap, last, output):
 
 
 @both
-@pytest.mark.parametrize(
-    ("net", "labels", "message"),
-    [
-        (toys.net(module__last="softmax"), y, "softmax is applied twice"),
-        (toys.binary_net(threshold=0.7), y % 2, "FixedThresholdClassifier"),
-        (toys.net(), y % 2, "3 outputs for the 2 classes"),
-    ],
-)
-def test_warnings(wrap, net, labels, message):
-    with pytest.warns(UserWarning, match=message):
-        result = proba(wrap(net), labels)
-    assert result.shape == (len(y), labels.max() + 1)
+def test_spare_outputs_give_a_warning(wrap):
+    with pytest.warns(UserWarning, match="3 outputs for the 2 classes"):
+        result = proba(wrap(toys.net()), y % 2)
+    assert result.shape == (len(y), 2)
     assert_allclose(result.sum(axis=1), 1)
 
 

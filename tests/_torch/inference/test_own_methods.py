@@ -142,16 +142,26 @@ def test_padding_by_the_loader_changes_no_row(wrap, side, pool):
     assert_allclose(model.predict_proba(data), np.vstack(alone), atol=1e-6)
 
 
+def after(step):
+    return lambda: nn.Sequential(toys.Forward(lambda m, x: step(x)), toys.Dense())
+
+
 @pytest.mark.parametrize(
     "wrap", [TemperatureCalibratedClassifier, DeepEnsembleClassifier]
 )
-@pytest.mark.parametrize("unsteady", [F.dropout, lambda x: x - x.mean(0)])
-def test_a_net_whose_rows_are_not_apart_gives_a_warning(wrap, unsteady):
-    def build():
-        return nn.Sequential(toys.Forward(lambda m, x: unsteady(x)), toys.Dense())
+def test_a_net_whose_rows_are_not_apart_is_refused(wrap):
+    with pytest.raises(ValueError, match="depends on the other rows"):
+        wrap(toys.net(after(lambda x: x - x.mean(0)))).fit(X, y)
+    with pytest.warns(UserWarning, match="varies with the call"):
+        wrap(toys.net(after(F.dropout))).fit(X, y)
 
-    with pytest.warns(UserWarning, match="depends on the other rows or on the call"):
-        wrap(toys.net(build)).fit(X, y)
+
+def test_batch_norm_without_statistics_is_refused_before_training():
+    norm = nn.BatchNorm1d(4, track_running_stats=False)
+    net = toys.net(nn.Sequential(norm, toys.Dense()), iterator_train=None)
+    for model in (net, toys.frozen(net.module)):
+        with pytest.raises(ValueError, match="track_running_stats=True"):
+            TemperatureCalibratedClassifier(model).fit(X, y)
 
 
 def test_own_predictions_that_are_no_distribution_give_a_warning():

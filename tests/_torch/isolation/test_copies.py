@@ -14,7 +14,11 @@ from sklearn.ensemble import VotingClassifier
 from sklearn.frozen import FrozenEstimator
 from torch import nn
 
-from skuncertain import MCDropoutClassifier, TemperatureCalibratedClassifier
+from skuncertain import (
+    MCDropoutClassifier,
+    TemperatureCalibratedClassifier,
+    predict_frame,
+)
 from tests import toys
 from tests._torch.standins import (
     Clamping,
@@ -158,7 +162,6 @@ def with_weight(view):
     return lambda layer: setattr(layer.weight, "data", view(layer.weight.data))
 
 
-@both
 @pytest.mark.parametrize(
     "change",
     [
@@ -169,12 +172,12 @@ def with_weight(view):
         lambda layer: setattr(layer, "__class__", Negated),
     ],
 )
-def test_a_change_that_keeps_the_memory(wrap, change):
+def test_a_change_that_keeps_the_memory(change):
     layer = nn.Linear(4, 4, bias=False)
     module = toys.Forward(
         lambda m, x: m.dense(x + m.layer(x)), layer=layer, dense=toys.Dense()
     )
-    model = wrap(toys.frozen(module), random_state=0).fit(X, y)
+    model = MCDropoutClassifier(toys.frozen(module), random_state=0).fit(X, y)
     before = model.predict_proba(X)
     change(layer)
     after = model.predict_proba(X)
@@ -216,9 +219,9 @@ class Fused(nn.Linear):
 
 def test_what_train_computes_follows_the_weights():
     net = toys.frozen(Fused(4, 3))
-    model = TemperatureCalibratedClassifier(net).fit(X, y)
+    predict_frame(net, X)
     net.module_.weight.data.neg_()
-    assert_array_equal(model.predict(X), net.predict(X))
+    assert_array_equal(predict_frame(net, X)["prediction"], net.predict(X))
 
 
 def test_one_net_in_two_places():

@@ -316,9 +316,9 @@ def test_members_keep_a_body_that_the_net_does_not_train(params):
         assert torch.equal(member.module_.first.weight, module.first.weight)
 
 
-def test_erasing_trained_weights_gives_a_warning():
+def test_erasing_trained_weights_is_refused():
     net = toys.net(toys.net().fit(X, y).module_, max_epochs=1)
-    with pytest.warns(UserWarning, match="look pretrained.*reset="):
+    with pytest.raises(ValueError, match=r"look pretrained.*reset="):
         DeepEnsembleClassifier(net, n_estimators=2).fit(X, y)
 
 

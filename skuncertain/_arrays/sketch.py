@@ -14,6 +14,7 @@ from scipy.special import bdtrc
 from .._typing import Array
 
 _BITS_A_ROW, _MAX_ROWS = 4, 2**16
+_ROUNDED = 9  # the lowest bits of a value may depend on the dtype that it came in
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,10 +43,11 @@ class RowSketch:
 def _hashes(table: Any) -> Array:
     """Hash each row's float32 values, alike in any process and for sparse rows."""
     factors = np.random.RandomState(0).randint(0, 2**64, table.shape[1], np.uint64) | 1
-    table = table.astype(np.float32)
+    with np.errstate(over="ignore"):
+        table = table.astype(np.float32)
     if sparse.issparse(table):
-        table.data = table.data.view(np.uint32)
+        table.data = table.data.view(np.uint32) >> _ROUNDED
         sums = table @ factors
     else:
-        sums = np.einsum("ij,j->i", table.view(np.uint32), factors)
+        sums = np.einsum("ij,j->i", table.view(np.uint32) >> _ROUNDED, factors)
     return (sums >> 24).astype(np.int64)
