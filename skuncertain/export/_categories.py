@@ -148,7 +148,8 @@ def _look_up(graph: Graph, column: Column, categories: Array) -> str:
             elif not gaps:  # otherwise missing values survived the imputer in fit
                 gap = positions.get(fill, unknown)
         positions = dict.fromkeys(MISSING_WORDS, gap) | positions
-        if gaps or any(is_missing(missing) for missing, _ in column.imputed):
+        fills_gaps = any(is_missing(missing) for missing, _ in column.imputed)
+        if gaps or fills_gaps or positions[""] != gap:
             check_missing_words(positions, gap)
         dtype: Any = object
     elif column.dtype.kind in "iu" and all(isinstance(k, Integral) for k in positions):

@@ -21,7 +21,7 @@ META_ESTIMATORS = [
 # The checks' data is tiny and often separable or random, which we rightly warn of.
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Every calibration row",
-    "ignore:The net is no better than chance",
+    "ignore:.*no better than chance",
     "ignore:.*does not take sample_weight",
     "ignore:false_alarm_rate=0.01 takes",
     "ignore:The class .* has a mean probability",

@@ -89,5 +89,5 @@ def test_awkward_real_probabilities(load, name, expected):
 def test_the_labels_of_a_multilabel_y_are_averaged_so_errors_cannot_cancel():
     y = np.tile(np.c_[np.arange(20) < 7, np.arange(20) < 13], (5, 1)).astype(int)
     proba = np.full(y.shape, 0.5)
-    assert expected_calibration_error(y, proba) == pytest.approx(0.15)
-    assert expected_calibration_error(y, proba, kind="positive") == pytest.approx(0)
+    assert ece(y, proba) == pytest.approx(0.15)
+    assert ece(y, proba, kind="positive") == pytest.approx(0)

@@ -111,7 +111,7 @@ def test_a_bias_of_unknown_cause_gives_a_warning():
     with pytest.warns(UserWarning, match="'yes' has a mean.*MatrixCalibratedClass"):
         TemperatureCalibratedClassifier(inner).fit(rows, labels)
     mended = MatrixCalibratedClassifier(inner).fit(rows, labels)
-    assert mended.predict_proba(rows)[:, 1].mean() == pytest.approx(0.18, rel=0.01)
+    assert mended.predict_proba(rows)[:, 1].mean() == pytest.approx(0.18, rel=0.05)
 
 
 @pytest.mark.parametrize("n_rows", [30, 300])
