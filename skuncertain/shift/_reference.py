@@ -13,6 +13,7 @@ from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
+from sklearn.neighbors import NearestNeighbors
 from sklearn.utils.extmath import randomized_svd, row_norms
 
 from .._arrays.containers import is_tensor, namespace
@@ -98,12 +99,14 @@ class Reference:
 def _local_means(points: Array) -> Array:
     """Replace points by the means of small clusters, so that no one row is stored.
 
-    The farthest point that is left takes its nearest neighbours, as in the
-    microaggregation of Domingo-Ferrer and Torra (2005). Spare points join the last.
+    This is known as microaggregation. The most isolated point that is left takes its
+    nearest neighbours, and any spare points join the last cluster.
     """
-    squares, means = row_norms(points, squared=True), []
-    cost, n_left = squares / 2, len(points)  # it is infinite once a point is taken
-    for point in np.argsort(-squares):
+    search = NearestNeighbors(algorithm="brute").fit(points)
+    reach = search.kneighbors(points, min(FEWEST_STORED, len(points)))[0][:, -1]
+    cost = row_norms(points, squared=True) / 2  # it is infinite once a point is taken
+    means, n_left = [], len(points)
+    for point in np.argsort(-reach, kind="stable"):
         if cost[point] < np.inf:
             size = FEWEST_STORED if n_left >= 2 * FEWEST_STORED else n_left
             near = np.argpartition(cost - points @ points[point], size - 1)[:size]
