@@ -291,8 +291,8 @@ class MatrixScaling(BaseScaling):
     """Correct logits class by class, with penalties that need no tuning.
 
     This calibrates saved logits. Unlike a temperature, it can remove a bias toward some
-    classes, and so may change the predicted class. `fit` warns if the correction
-    reverses the order of the rows by some class's probability.
+    classes, and so may change the predicted class. It never reverses the order of the
+    rows by a class's probability.
 
     The method is structured matrix scaling [1]_. For n rows and K classes, it fits a
     temperature, mixes the probabilities with uniform ones at weight 0.1 / (n + 1), and

@@ -53,7 +53,7 @@ class DeepEnsembleClassifier(BaseWrapper):
     reset : {"auto", "all", "none"} or list of str, default="auto"
         Which layers get new random weights in each member, if the net was given a
         module instance: all trainable layers, none, or those whose names match these
-        glob patterns. "auto" is "all", with a warning if the weights look trained.
+        glob patterns. "auto" is "all", but refuses weights that look trained.
         Weights that are not trainable are never reset, and the members share them.
     output : {"auto", "logits", "proba", "log_proba"}, default="auto"
         What the module returns. "auto" decides from the net's criterion.

@@ -51,7 +51,8 @@ class LaplaceClassifier(BaseWrapper):
         Number of draws, from 2 to 10,000.
     prior_precision : float or "auto", default="auto"
         One over the prior variance of each weight. Higher values keep the draws closer
-        to the trained weights. "auto" maximises the marginal likelihood.
+        to the trained weights. "auto" maximises the marginal likelihood, but is raised
+        if the passes would then change the net's probabilities.
     layer : str, default=None
         The linear layer that gives the logits, as in the module's `named_modules()`.
         `None` finds it. Only a softmax, log-softmax or sigmoid may follow it.

@@ -73,11 +73,12 @@ class SelectiveClassifier(StepWrapper):
     by : str, int or callable, default=None
         A column of X, or a function of X that returns each row's subgroup, for up to
         1,000 subgroups. The budget or each promise then holds within every subgroup.
-        Missing values form the subgroup `None`, and an unseen subgroup goes to review.
+        Missing values form the subgroup `None`, and one that had under five rows goes
+        to review.
     measure : str or callable, default="least_confidence"
         The uncertainty to compare with the threshold; see :meth:`predict_uncertainty`,
-        which returns it under `measure="review"`. With `costs`, the default and "auto"
-        mean the expected cost.
+        which returns it under `measure="review"`. With `costs`, a threshold or class
+        weights, the default and "auto" mean the expected cost.
     cv : "auto" or float, default="auto"
         Chooses the rows that set the threshold. Under "auto", a budget shares the net's
         validation rows or, if it has none, one holdout of a fifth with the wrappers
