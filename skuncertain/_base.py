@@ -124,6 +124,7 @@ class BaseWrapper(Wrapper, Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
 
     def _prepare(self, X: Data, y: Data | None, params: dict[str, Any]) -> Trainer:
         """Check the parameters and the data, and return the estimator's trainer."""
+        self._check_trained_nets()
         templates = list(map(describe, self._templates()))
         for template in templates:
             refuse_module(template.final)
@@ -149,6 +150,16 @@ class BaseWrapper(Wrapper, Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
         )
         self._check_rows(trainer)
         return trainer
+
+    def _check_trained_nets(self) -> None:
+        for net in (net for net in describe(self).nets if net.initialized_):
+            from ._torch.training.trained_nets import check_clone
+
+            check_clone(net, holds_out=not self._is_sampler)
+
+    def __sklearn_clone__(self) -> Self:
+        self._check_trained_nets()  # a search's clone could no longer tell
+        return super().__sklearn_clone__()
 
     def _check_rows(self, trainer: Trainer) -> None:
         """Refuse parameters that do not suit the data, before any training."""
@@ -186,23 +197,6 @@ class BaseWrapper(Wrapper, Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
                 f"output={self.output!r} describes a net's module, but the estimator "
                 f"is a {type(final).__name__}. Set it on the wrapper next to the net."
             )
-        for net in (net for net in template.nets if net.initialized_):
-            from ._torch.training.checkpoints import keeps_weights
-
-            is_kept = keeps_weights(net)
-            if is_kept and net.history and not self._is_sampler:
-                raise ValueError(
-                    "The net is already trained, and its clone would keep those "
-                    "weights, so it may have seen the rows that are held out. Wrap it "
-                    "in FrozenEstimator, and fit on new rows. If all rows are new to "
-                    "it and it should train further, pass sklearn.base.clone(net)."
-                )
-            if net.warm_start and not is_kept:
-                raise ValueError(
-                    "The net has warm_start=True, but a wrapper trains a fresh clone, "
-                    "so its weights would be lost. Wrap it in FrozenEstimator to keep "
-                    "them, or set warm_start=False to train from the start."
-                )
         if template.refits_steps and any(
             part.is_frozen for part in describe(template.last_step).nested
         ):

@@ -159,13 +159,13 @@ def _selective(wrapper: Any) -> None:
 @_upgrades("MLPNet", to=4)
 def _mlp(net: Any) -> None:
     if "classes_inferred_" in vars(net):
-        _add(net, is_multilabel_=False, columns_=[], training_sketch_=None)
+        _add(net, is_multilabel_=False, columns_=[], row_sketches_=[])
 
 
 @_upgrades("TabularNet", to=4)
 def _tabular(net: Any) -> None:
     if (encoder := vars(net).get("encoder_")) is not None:
-        _add(net, training_sketch_=None)
+        _add(net, row_sketches_=[])
     if not hasattr(encoder, "ordinal"):
         return
     # 0.2.0 did not keep its rare categories. Another spelling of a known category might

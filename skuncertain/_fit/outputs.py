@@ -80,8 +80,7 @@ class Outputs:
     def refuse_training_rows(self, model: Description) -> None:
         """Refuse rows that one of our own nets can tell that it has trained on."""
         for leaf, rows in model.leaf_inputs(self.data.X) if self.is_frozen else ():
-            sketch = getattr(leaf.final, "training_sketch_", None)
-            if sketch is not None and sketch.overlaps(leaf.final._check_table(rows)):
+            if hasattr(leaf.final, "_has_seen") and leaf.final._has_seen(rows):
                 raise ValueError(
                     f"The {type(leaf.final).__name__} was trained on many of these "
                     "rows, so it looks better on them than on new ones. Pass rows that "

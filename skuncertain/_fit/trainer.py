@@ -126,7 +126,7 @@ class Trainer:
     def count_classes(self) -> int:
         """Return the number of classes that the model has, or will have."""
         if self.template.is_trained:
-            return len(self.classes(self.inspect(Fitted(self.template.model, None))))
+            return len(self.classes(self.inspect(self.fit_clone())))
         return len(self.expected_classes())
 
     def expected_classes(self) -> Array:

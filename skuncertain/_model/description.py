@@ -4,8 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, ClassVar, TypeGuard
 
+from sklearn.base import MetaEstimatorMixin
 from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClassifierCV
 from sklearn.pipeline import Pipeline
@@ -209,8 +211,9 @@ class Description:
 
     @property
     def refits_steps(self) -> bool:
-        """Whether fitting would change a pipeline's steps before `last_step`."""
-        steps = (step for part in self._fit_path[:-1] for step in _first_steps(part))
+        """Whether fitting would change a pipeline's steps before `final`."""
+        path = takewhile(lambda part: not isinstance(part, FrozenEstimator), self.path)
+        steps = (step for part in path for step in _first_steps(part))
         return not all(describe(s).is_trained or _is_stateless(s) for s in steps)
 
     @cached_property
@@ -232,14 +235,13 @@ class Description:
 
     def parameter_for(self, name: str) -> str | None:
         """Return how `fit` takes some metadata, such as "net__groups", if it does."""
-        path = self._fit_path if name == "groups" else self.path  # a search takes those
-        last = path[-1]
-        is_taken = (
-            name == "groups" if is_search(last) else has_fit_parameter(last, name)
-        )
-        if self.is_frozen or not (
-            is_taken or (name == "sample_weight" and self.is_net)
-        ):
+        if name == "groups":  # a search takes those itself
+            path = self._fit_path
+            is_taken = is_search(path[-1]) or has_fit_parameter(path[-1], name)
+        else:  # nets and meta-estimators take weights among their other parameters
+            path, is_taken = self.path, has_fit_parameter(self.final, name)
+            is_taken |= self.is_net or isinstance(self.final, MetaEstimatorMixin)
+        if self.is_frozen or not is_taken:
             return None
         pipelines = (part for part in path if isinstance(part, Pipeline))
         return "".join(f"{part.steps[-1][0]}__" for part in pipelines) + name

@@ -56,12 +56,17 @@ def threshold_offsets(model: Description, labels: Array | None) -> Array | None:
 
 def _class_weights(model: Description) -> Any:
     """Return the classes' weights, "balanced" if they are unknown, or None."""
-    leaf = model.leaves[0]
-    final, steps = leaf.final, (s for part in model.nested for s in part.first_steps)
+    steps = (step for part in model.nested for step in part.first_steps)
+    if any(hasattr(step, "fit_resample") for step in steps):
+        return "balanced"
+    return next((w for w in map(_weights_of, model.leaves) if w is not None), None)
+
+
+def _weights_of(leaf: Description) -> Any:
+    final = leaf.final
     sampler = getattr(final, "iterator_train__sampler", None)
     is_sampled = is_instance(sampler, "torch.utils.data", "WeightedRandomSampler")
-    is_sampled |= getattr(final, "had_weighted_sampler_", False)
-    if is_sampled or any(hasattr(step, "fit_resample") for step in steps):
+    if is_sampled or getattr(final, "had_weighted_sampler_", False):
         return "balanced"
     if leaf.is_net:
         loss = getattr(final, "criterion_", final.criterion)

@@ -18,9 +18,10 @@ from skorch.utils import data_from_dataset
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset
 
-from .._arrays.containers import is_dataset
+from .._arrays.containers import is_dataset, to_host
+from .._arrays.datasets import as_pair
 from .._arrays.labels import as_labels, check_label_list, check_two_classes
-from .._arrays.rows import count_rows, take_rows
+from .._arrays.rows import count_rows, spread_rows, take_rows
 from .._saved import Saved
 from .._seeding import draw_seed, seeded
 from .._typing import Array, Data, RandomState
@@ -135,6 +136,13 @@ class BuiltInNet(Saved, NeuralNetClassifier):
         classes = self.classes if classes is None else classes
         known = y if classes is None else check_label_list(classes, "classes")
         self.classes_inferred_ = check_two_classes(known)
+
+    def _has_seen(self, X: Data) -> bool:
+        """Tell whether the net was trained on many of these rows."""
+        if is_dataset(X):
+            X = np.array([to_host(as_pair(X[i])[0]) for i in spread_rows(len(X), 2000)])
+        table = self._check_table(X)
+        return any(sketch.overlaps(table) for sketch in self.row_sketches_)
 
     def _new_module(self, n_rows: int) -> None:
         self.__dict__.pop("module_", None)

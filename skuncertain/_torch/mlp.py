@@ -31,6 +31,7 @@ from .training.label_encoding import changed
 
 # If a column's mean is this many times its scale, float32 keeps only three digits of
 # the column's variation.
+_MOST_SKETCHES = 16  # of the rows of earlier calls to `partial_fit`
 _FAR = 1e4
 
 
@@ -245,7 +246,8 @@ class MLPNet(BuiltInNet):
             if not weights.all():  # such rows must not even set the scale
                 X, y, weights = (a[np.flatnonzero(weights)] for a in (X, y, weights))
             X = self._start(X) if restart else X
-            self.training_sketch_ = RowSketch.of(X)
+            earlier = [] if restart else self.row_sketches_[:_MOST_SKETCHES]
+            self.row_sketches_: list[RowSketch] = [*earlier, RowSketch.of(X)]
             is_default = type(self.criterion_) is nn.CrossEntropyLoss
             loss = (
                 nn.BCEWithLogitsLoss() if is_default and y.ndim > 1 else self.criterion_

@@ -29,8 +29,8 @@ class NoveltyAwareClassifier(StepWrapper):
     """Flag the rows that are unlike the training data, without changing predictions.
 
     A row is unfamiliar if it lies far from every training row. Its novelty is the
-    Mahalanobis distance [1]_ to the nearest [2]_ of at most 4,096 training rows, whose
-    features the fitted model stores. A net's features are the input of its last linear
+    Mahalanobis distance [1]_ to the nearest [2]_ stored point, which is the mean of the
+    features of five training rows. A net's features are the input of its last linear
     layer, and another classifier's are the table that it receives.
 
     The threshold is a conformal quantile [3]_ of the novelty of held-out rows. On

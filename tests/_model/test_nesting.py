@@ -46,6 +46,8 @@ def test_refitting_the_steps_before_a_frozen_net_is_refused(around):
     scaler, net = StandardScaler().fit(X), around(toys.frozen(toys.Dense(2)))
     with pytest.raises(ValueError, match="Freeze the whole"):
         SelectiveClassifier(make_pipeline(scaler, net)).fit(X, y)
+    with pytest.raises(ValueError, match="Freeze the whole"):
+        SelectiveClassifier(GridSearchCV(make_pipeline(scaler, net), {})).fit(X, y)
     model = SelectiveClassifier(make_pipeline(FrozenEstimator(scaler), net))
     assert model.fit(X, y).accept(X).mean() == pytest.approx(0.8, abs=0.02)
 

@@ -188,7 +188,7 @@ class OutsideMasks(OperatorMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.masks: list[bytes] = []
+        self.masks: list[list] = []
         self._made: dict[int, Tensor] = {}
 
     def intercept(self, func: Operator, args: tuple, kwargs: dict) -> object:
@@ -201,6 +201,9 @@ class OutsideMasks(OperatorMode):
             or (made and name in _RESHAPES)
         ):
             self._made |= {id(tensor): tensor for tensor in list_tensors(result)}
-        elif made and _erases(_Draw(False), made[0], name, args):
-            self.masks.append((made[0] != 0).cpu().numpy().tobytes())
+        elif made and (
+            _erases(_Draw(False), made[0], name, args)
+            or (name in ("index_fill", "scatter") and _is_blank(args[-1]))
+        ):
+            self.masks.append(made[0].tolist())
         return result

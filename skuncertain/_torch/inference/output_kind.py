@@ -32,8 +32,13 @@ from .tasks import SIGMOID_LOSSES, SOFTMAX_LOSSES, check_classifier, criterion_o
 
 _LOGIT_LOSSES = nn.CrossEntropyLoss, nn.BCEWithLogitsLoss, nn.MultiLabelSoftMarginLoss
 # What each operator's result may be. A hand-written sigmoid starts with `exp`.
-_RESULTS = dict.fromkeys(("sigmoid", "hardsigmoid", "softmax", "exp"), "proba")
-_RESULTS |= {"log_sigmoid_forward": "log_proba", "log": "logits", "logit": "logits"}
+_RESULTS = dict.fromkeys(("sigmoid", "hardsigmoid", "softmax", "exp", "erf"), "proba")
+_RESULTS |= dict.fromkeys(("log_sigmoid_forward", "log_softmax"), "log_proba")
+_RESULTS |= {"logit": "logits"}
+# What an operator makes of such results. The logarithm of a ratio may be log-odds.
+_CHANGES = {("log", "proba"): "log_proba", ("sub", "log_proba"): "logits"}
+_CHANGES |= {("div", "proba"): "ratio", ("reciprocal", "proba"): "ratio"}
+_CHANGES |= {("log", "ratio"): "logits"}
 
 
 def infer_output(net: Net, output: str) -> str:
@@ -116,7 +121,8 @@ def check_loss_input(net: Net, X: Data) -> None:
     if loss in _LOGIT_LOSSES and not _has_own_loss(net):
         with attempt("a trial in training mode"):  # which may need labels, or more rows
             kind = _observe(net, X, training=True)
-    if kind != "logits":
+    # A log-softmax does no harm before a softmax.
+    if kind == "proba" or (kind == "log_proba" and loss is not nn.CrossEntropyLoss):
         raise ValueError(
             f"The module ends in a softmax or a sigmoid, and {loss.__name__} applies "
             "another, so the net trains on the wrong loss. Remove it from the module. "
@@ -135,6 +141,7 @@ def _observe(net: Net, X: Data, training: bool = False) -> str:
     kind, values = watcher.kind_of(scores), to_float64(scores.detach())
     if values.ndim == 2 and values.shape[1] > 1 and are_probabilities(values, 1e-5):
         return "proba"
+    kind = "proba" if kind == "ratio" else kind
     low, high = (0, 1) if kind == "proba" else (-np.inf, 0)
     return "logits" if ((values < low) | (values > high)).any() else kind
 
@@ -157,6 +164,7 @@ class _Watcher(OperatorMode):
         kinds = set(map(self.kind_of, inputs))
         kind = kinds.pop() if len(kinds) == 1 else "logits"
         if hasattr(func, "overloadpacket"):
-            kind = _RESULTS.get(name_of(func).lstrip("_"), kind)
+            name = name_of(func).lstrip("_")
+            kind = _RESULTS.get(name) or _CHANGES.get((name, kind), kind)
         self._kinds.update((tensor, kind) for tensor in list_tensors(result))
         return result

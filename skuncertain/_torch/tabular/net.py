@@ -202,7 +202,7 @@ class TabularNet(BuiltInNet):
             cells, target, weights, folds = self._read(X, target, weights, groups)
             table = self._start(cells, target, weights, folds)
             self._run_epochs({"X": table, "fold": folds, "weight": weights}, target)
-            self.training_sketch_ = RowSketch.of(self.encoder_.transform(X))
+            self.row_sketches_ = [RowSketch.of(self.encoder_.transform(X))]
         self.initialize_optimizer()  # old moments would triple the saved size
         self.module_.zero_grad()
         return self

@@ -34,8 +34,11 @@ CYCLES = (
     (86_400, np.arange(1461).astype("M8[D]").astype("M8[M]").astype(int) % 12, 365),
 )
 _TIMES = {"times"}, {"times with a zone"}
+_PLAIN = re.compile(r"[-+]?(0|[1-9]\d*)(\.\d+)?")
+# A number with separators, a currency or a unit.
 _AMOUNT = re.compile(
-    r"[-+(]?[$€£¥]? ?-?(\d{1,3}([,.' \xa0]\d{3})+|\d+)([.,]\d+)? ?[%$€£¥]?\)?"
+    r"[-+(]?[^\w\s#]? ?-?(\d{1,3}(([,' \xa0]\d{2,3})+|(\.\d{3}){1,2})|\d+)([.,]\d+)?"
+    r"( ?[^\w\s]| [^\W\d]{1,5})?\)?"
 )
 
 
@@ -179,14 +182,20 @@ def _holds_words(contents: set[str], name: object) -> bool:
 
 def _refuse_amounts(column: Array, name: object) -> None:
     """Refuse a column of quantities that are written as text, such as "1,234"."""
-    words = set(as_words(column[spread_rows(len(column), 1000)]))
-    amounts = [word for word in words if _AMOUNT.fullmatch(word.strip())]
-    # Digits alone may be codes, and so may a few values that often repeat.
-    is_marked = sum(not word.strip().isdigit() for word in amounts) > len(amounts) / 10
-    is_varied = len(amounts) > max(20, min(len(column), 1000) / 2)
-    if is_marked and is_varied and len(amounts) > 0.9 * len(words):
+    sample = as_words(column[spread_rows(len(column), 1000)])
+    words = {word.strip() for word in sample} - {""}
+    amounts = set(filter(_AMOUNT.fullmatch, words))
+    marked = [
+        w for w in amounts if not (_PLAIN.fullmatch(w) or w.replace(".", "").isdigit())
+    ]
+    # Plain numbers may be codes. Quantities seldom repeat, and have decimals, or came
+    # as text because of a placeholder.
+    plain = set(filter(_PLAIN.fullmatch, words))
+    is_varied = len(plain) > max(20, len(sample) / 2) and len(set(map(len, plain))) > 1
+    is_quantity = is_varied and (plain != words or any("." in word for word in plain))
+    if len(amounts) > 0.9 * len(words) and (len(marked) > 20 or is_quantity):
         raise ValueError(
-            f"The column {name!r} holds numbers as text, such as {max(amounts)!r}. "
+            f"The column {name!r} holds numbers as text, such as {max(marked or plain, key=len)!r}. "
             "Convert it to numbers, as with pandas.read_csv(..., thousands=','). If "
             "they are codes, give it the dtype 'category'."
         )

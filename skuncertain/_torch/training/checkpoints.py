@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import TypeAlias
 
 from skorch.callbacks import Checkpoint, LoadInitState, TrainEndCheckpoint
-from torch import nn
 
 from ..._typing import Net
 
@@ -60,17 +59,6 @@ def _reserve(path: Path, cleanup: ExitStack) -> bool:
         return False
     cleanup.callback(lambda: None if path.stat().st_size else path.unlink())
     return True
-
-
-def keeps_weights(net: Net) -> bool:
-    """Tell whether a clone of a net would start from the weights that it has now."""
-    given = [net.module, *net.get_params_for("module").values()]
-    held = (
-        w for part in given if isinstance(part, nn.Module) for w in part.parameters()
-    )
-    callbacks = dict(getattr(net, "callbacks_", ())).values()
-    resumes = any(isinstance(callback, LoadInitState) for callback in callbacks)
-    return resumes or any(weight.requires_grad for weight in held)
 
 
 def prepare_loading(net: Net) -> None:

@@ -166,6 +166,7 @@ def test_layers_can_leave_out_a_shared_line():
     [
         lambda x: x * torch.from_numpy(RNG.random(x.shape) > 0.3).float() / 0.7,
         lambda x: x * torch.tensor(RNG.binomial(1, 0.5, x.shape[1:])).to(x),
+        lambda x: x.index_fill(1, torch.from_numpy(RNG.permutation(8)[:4]), 0),
         lambda x: x.masked_fill(torch.as_tensor(RNG.random(x.shape)) < 0.5, 0),
     ],
 )

@@ -24,6 +24,9 @@ SIGMOIDS = [
     lambda z: torch.stack([z, z]).sigmoid().mean(0),
     lambda z: torch.cat([1 - z.sigmoid(), z.sigmoid()], 1),
     F.logsigmoid,
+    lambda z: z.sigmoid().log(),
+    lambda z: z.exp() / (1 + z.exp()),
+    lambda z: F.pad(z, (1, 0)).log_softmax(1)[:, 1:],
 ]
 
 
@@ -70,6 +73,20 @@ def test_logits_between_0_and_1_stay_logits(last):
     logits = module(torch.tensor(X)).detach().numpy()[:, 0]
     assert 0 < logits.min() < logits.max() < 1
     assert_allclose(from_torch(module).predict_proba(X)[:, 1], expit(logits), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        lambda z: (z.sigmoid() / (1 - z.sigmoid())).log(),
+        lambda z: F.logsigmoid(z) - F.logsigmoid(-z),
+    ],
+)
+def test_negative_log_odds_stay_logits(last):
+    module, logits = ending_in(lambda z: last(z - 5), 1)
+    assert_allclose(
+        from_torch(module).predict_proba(X)[:, 1], expit(logits[:, 0] - 5), 1e-4
+    )
 
 
 def test_several_sigmoids_are_labels_or_refused():

@@ -282,7 +282,9 @@ def test_a_time_is_the_same_in_any_form():
             net.predict(form)
 
 
-@pytest.mark.parametrize("form", ["{:,.0f}", "${:,.2f}", "{:.2f}", "{:.1f}%"])
+@pytest.mark.parametrize(
+    "form", ["{:,.0f}", "${:,.2f}", "{:.2f}", "{:.1f}%", "{:,.0f} EUR", "₹{:.0f}"]
+)
 def test_amounts_that_are_written_as_text_are_refused(form):
     amounts = np.random.default_rng(0).lognormal(8, 1, len(y))
     table = X.assign(paid=[form.format(amount) for amount in amounts])
@@ -291,9 +293,19 @@ def test_amounts_that_are_written_as_text_are_refused(form):
     assert fit(table.astype({"paid": "category"}), max_epochs=1).is_categorical_[-1]
 
 
+def test_numbers_with_a_placeholder_are_refused():
+    amounts = np.random.default_rng(0).lognormal(8, 1, len(y)).astype(int).astype(str)
+    with pytest.raises(ValueError, match="numbers as text"):
+        fit(X.assign(paid=np.where(np.arange(len(y)) % 50, amounts, "?")))
+
+
 def test_codes_of_digits_are_categories():
     codes = [f"{code:05}" for code in range(len(y))]
     table = X.assign(
         zip=codes, icd=[f"{250 + row % 40}.{row % 3}" for row in range(len(y))]
     )
-    assert fit(table, max_epochs=1).is_categorical_[-2:].all()
+    table["ip"] = [
+        f"192.168.{100 + row % 99}.{100 + row % 97}" for row in range(len(y))
+    ]
+    table["number"] = np.arange(len(y)).astype(str)
+    assert fit(table, max_epochs=1).is_categorical_[-4:].all()

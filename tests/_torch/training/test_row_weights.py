@@ -7,8 +7,10 @@ import pytest
 import sklearn
 import torch
 from numpy.testing import assert_allclose
+from sklearn.ensemble import VotingClassifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import GridSearchCV
+from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from skorch import NeuralNetClassifier
@@ -47,6 +49,11 @@ def test_rows_of_weight_0_are_not_learnt(inner, routing):
     model = Temperature(inner, random_state=0)
     with sklearn.config_context(enable_metadata_routing=routing):
         assert model.fit(X, y, sample_weight=IS_GOOD).score(X, TRUE) > 0.75
+
+
+def test_a_meta_estimator_passes_them_on():
+    model = Temperature(VotingClassifier([("a", GaussianNB())], voting="soft"))
+    assert model.fit(X, y, sample_weight=IS_GOOD).score(X, TRUE) > 0.75
 
 
 def test_datasets_take_weights_and_a_loader_gives_its_own():

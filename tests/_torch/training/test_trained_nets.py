@@ -11,10 +11,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
+from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from skorch.callbacks import Checkpoint, TrainEndCheckpoint
 from torch import nn
+from torch.utils.data import TensorDataset
 
 import skuncertain as sku
 from skuncertain import MLPNet
@@ -33,14 +35,38 @@ def test_a_fitted_instance_is_not_given_a_holdout(around):
     net = toys.net(toys.Dense()).fit(X, y)
     with pytest.raises(ValueError, match=r"already trained.*FrozenEstimator"):
         Review(around(net), max_error=0.3).fit(X, y)
+    with pytest.raises(ValueError, match="already trained"):
+        cross_val_score(Review(around(net)), X, y)
     assert Review(around(clone(net))).fit(NEW, TRUE).score(X, y) > 0.75
 
 
 def test_a_warm_start_is_not_lost():
     net = toys.net(warm_start=True)
     assert Temperature(net).fit(X, y).score(X, y) > 0.75
-    with pytest.raises(ValueError, match=r"warm_start=True.*FrozenEstimator"):
+    with pytest.raises(ValueError, match=r"would lose.*FrozenEstimator"):
         Temperature(net.fit(X, y)).fit(X, y)
+
+
+def test_loaded_weights_are_not_lost(tmp_path):
+    toys.net().fit(X, y).save_params(f_params=tmp_path / "params.pt")
+    net = toys.net().initialize()
+    net.load_params(f_params=tmp_path / "params.pt")
+    with pytest.raises(ValueError, match="would lose"):
+        sku.MCDropoutClassifier(net).fit(NEW, TRUE)
+
+
+def test_rows_are_known_after_partial_fit_and_in_a_dataset():
+    net = MLPNet(max_epochs=5).fit(X, y).partial_fit(NEW[:50], TRUE[:50])
+    model = Review(FrozenEstimator(net), max_error=0.3)
+    with pytest.raises(ValueError, match="was trained on many of these rows"):
+        model.fit(TensorDataset(torch.tensor(X), torch.tensor(y)))
+    new = TensorDataset(torch.tensor(NEW[50:]), torch.tensor(TRUE[50:]))
+    assert model.fit(new).accept(NEW).mean() > 0.9
+
+
+def test_a_promise_around_a_calibrated_sampler_of_a_frozen_net():
+    inner = Temperature(sku.MCDropoutClassifier(FrozenEstimator(toys.net().fit(X, y))))
+    assert Review(inner, max_error=0.3).fit(NEW, TRUE).accept(NEW).mean() > 0.9
 
 
 def test_an_ensemble_does_not_reset_a_net_that_has_barely_trained():
