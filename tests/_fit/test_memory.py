@@ -75,7 +75,7 @@ def test_it_serves_wrappers_behind_a_pipeline(tmp_path, fits):
 def test_parallel_searches_share_it(tmp_path, fits):
     scores = search(str(tmp_path), n_jobs=2)
     fits.clear()
-    assert search(joblib.Memory(tmp_path, verbose=0)) == pytest.approx(scores)
+    assert search(joblib.Memory(str(tmp_path), verbose=0)) == pytest.approx(scores)
     assert not fits
 
 

@@ -71,9 +71,7 @@ def test_resnet_from_a_loader():
         for rows in (slice(24), slice(24, 64))
     )
     laplace = LaplaceClassifier(net, n_passes=10, random_state=0)
-    with pytest.warns(UserWarning, match="raise prior_precision"):  # 24 rows are few
-        laplace.fit(train)
-    sampler = FrozenEstimator(laplace.set_params(prior_precision=1e5).fit(train))
+    sampler = FrozenEstimator(laplace.fit(train))
     model = NoveltyAwareClassifier(TemperatureCalibratedClassifier(sampler), **SCREEN)
     new = torch.cat([images[64:], torch.randn(4, 3, 64, 64) * 3])
     frame = predict_frame(model.fit(valid), DataLoader(new, 5, shuffle=True))

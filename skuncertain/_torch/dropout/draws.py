@@ -188,7 +188,7 @@ class OutsideMasks(OperatorMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.masks: list[list] = []
+        self.masks: set[str] = set()
         self._made: dict[int, Tensor] = {}
 
     def intercept(self, func: Operator, args: tuple, kwargs: dict) -> object:
@@ -205,5 +205,5 @@ class OutsideMasks(OperatorMode):
             _erases(_Draw(False), made[0], name, args)
             or (name in ("index_fill", "scatter") and _is_blank(args[-1]))
         ):
-            self.masks.append(made[0].tolist())
+            self.masks.add(str(made[0].tolist()))
         return result

@@ -135,7 +135,12 @@ class _BranchSearch:
         self.rank = is_faithful, trial.n_dropouts
         self._check_other_draws(trial)
 
-    def _run(self, off: Branches | None, draws: DrawClassifier | None = None) -> _Trial:
+    def _run(
+        self,
+        off: Branches | None,
+        draws: DrawClassifier | None = None,
+        draw: Callable[[MaskSpec], Tensor] | None = None,
+    ) -> _Trial:
         """Try a pass with these branches off or, for `None`, evaluation mode."""
         draws, before = draws or DrawClassifier(), _outside_state()
         output: Tensor | Exception
@@ -143,7 +148,7 @@ class _BranchSearch:
         with copies.borrow(self._net) as copy:
             flags = TrainingFlags() if off is None else flags_of(copy)
             flags.reset(lambda s: self._verdicts.get(s.key, s not in (off or ())))
-            mode = FixedDropout(_draw_both_ways)
+            mode = FixedDropout(draw or _draw_both_ways)
             try:
                 with torch.inference_mode(), copy.protect_net(), mode, draws:
                     output = self._forward(copy)
@@ -158,12 +163,13 @@ class _BranchSearch:
         """Tell whether a branch that is off holds a mask that torch did not draw."""
         found = []
         for _ in range(2 if self.off else 0):
-            with OutsideMasks() as mode:
-                self._run(frozenset())
+            with OutsideMasks() as mode:  # our usual masks come from NumPy too
+                self._run(frozenset(), draw=_draw_ones)
             found.append(mode.masks)
             if not mode.masks:
                 break
-        return len(found) == 2 and found[0] != found[1]
+        # A layer that is skipped at random takes a constant mask away, but adds none.
+        return len(found) == 2 and not (found[0] <= found[1] or found[1] <= found[0])
 
     def _drop_needless(self) -> tuple[Branches, _Trial]:
         """Turn off each branch that no mask depends on."""
@@ -253,6 +259,10 @@ def _draw_both_ways(spec: MaskSpec) -> Tensor:
         ends = (1e-3, 0.996) if spec.keep is None else (0, spec.scale)
         values.view(-1)[0], values.view(-1)[-1] = ends
     return values
+
+
+def _draw_ones(spec: MaskSpec) -> Tensor:
+    return torch.ones(spec.shape, dtype=spec.dtype, device=spec.device)
 
 
 def _reproduces(trial: _Trial, reference: _Trial) -> bool:

@@ -194,8 +194,9 @@ def _refuse_amounts(column: Array, name: object) -> None:
     is_varied = len(plain) > max(20, len(sample) / 2) and len(set(map(len, plain))) > 1
     is_quantity = is_varied and (plain != words or any("." in word for word in plain))
     if len(amounts) > 0.9 * len(words) and (len(marked) > 20 or is_quantity):
+        example = max(sorted(marked or plain), key=len)
         raise ValueError(
-            f"The column {name!r} holds numbers as text, such as {max(marked or plain, key=len)!r}. "
+            f"The column {name!r} holds numbers as text, such as {example!r}. "
             "Convert it to numbers, as with pandas.read_csv(..., thousands=','). If "
             "they are codes, give it the dtype 'category'."
         )

@@ -54,7 +54,7 @@ def _train_plain(net: Net, X: Data, y: Array, classes: Array, params: dict) -> A
         )
     declared = declared_labels(net)
     labels = classes if declared is None else declared
-    trial = _initialised_clone(net)  # used to find the dtypes that the net takes
+    trial = initialised_clone(net)  # used to find the dtypes that the net takes
     real, run = float_dtype(trial), partial(_try_inputs, trial)
     cast = partial(cast_whole, trial, run=run)
     dtype = (float if real == torch.float64 else np.float32) if is_binary else np.int64
@@ -98,7 +98,7 @@ def starting_point(net: Net) -> object:
 
     Returns `None` if it resumes from a checkpoint.
     """
-    trial = _initialised_clone(net)
+    trial = initialised_clone(net)
     if any(isinstance(c, LoadInitState) for _, c in getattr(trial, "callbacks_", ())):
         return None
     module = getattr(trial, "module_", None)
@@ -132,7 +132,7 @@ def _prepare_answers(net: Net, trial: Net, X: Data, y: Array) -> tuple[Array, li
     return target, changes
 
 
-def _initialised_clone(net: Net) -> Net:
+def initialised_clone(net: Net) -> Net:
     trial = clone(net).set_params(compile=False)
     rebind_clone(net, trial)
     # Errors are ignored here. If one matters, the real fit raises it again.

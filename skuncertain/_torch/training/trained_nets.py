@@ -4,6 +4,8 @@ from skorch.callbacks import LoadInitState
 from torch import nn
 
 from ..._typing import Net
+from ..compat import count_writes
+from .fitting import initialised_clone
 
 
 def check_clone(net: Net, holds_out: bool) -> None:
@@ -15,7 +17,7 @@ def check_clone(net: Net, holds_out: bool) -> None:
     resumes = any(isinstance(callback, LoadInitState) for callback in callbacks)
     if net.history and (resumes or (is_kept and holds_out)):
         problem = "is already trained, and its clone would go on from those weights"
-    elif not is_kept and (net.warm_start or not net.history):  # as after `load_params`
+    elif not is_kept and (net.warm_start if net.history else _was_loaded(net)):
         problem = "has weights that its clone would lose"
     else:
         return
@@ -24,3 +26,10 @@ def check_clone(net: Net, holds_out: bool) -> None:
         "on new rows. If it should be trained, and has seen none of these rows, pass "
         "sklearn.base.clone(net)."
     )
+
+
+def _was_loaded(net: Net) -> bool:
+    """Tell whether weights were written to since `initialize`, as by `load_params`."""
+    modules = getattr(initialised_clone(net), "module_", net.module_), net.module_
+    fresh, ours = (list(map(count_writes, m.parameters())) for m in modules)
+    return ours != fresh

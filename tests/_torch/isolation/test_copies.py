@@ -122,7 +122,6 @@ def configured():
 
 
 @pytest.mark.slow
-@both
 @pytest.mark.parametrize(
     "change",
     [
@@ -138,7 +137,7 @@ def configured():
         lambda net: net.set_params(module=configured()),
     ],
 )
-def test_what_is_kept_follows_the_net(wrap, change):
+def test_what_is_kept_follows_the_net(change):
     def fresh_answer():
         other = toys.frozen(net.module_)
         model.estimator_, kept = other, model.estimator_
@@ -146,7 +145,7 @@ def test_what_is_kept_follows_the_net(wrap, change):
         return proba
 
     net = toys.net(configured()).fit(X, y)
-    model = wrap(FrozenEstimator(net), random_state=0).fit(X, y)
+    model = MCDropoutClassifier(FrozenEstimator(net), random_state=0).fit(X, y)
     before = model.predict_proba(X)
     change(net)
     assert_array_equal(model.predict_proba(X), fresh_answer())

@@ -50,6 +50,7 @@ def test_a_warm_start_is_not_lost():
 def test_loaded_weights_are_not_lost(tmp_path):
     toys.net().fit(X, y).save_params(f_params=tmp_path / "params.pt")
     net = toys.net().initialize()
+    assert sku.MCDropoutClassifier(net).fit(X, y).score(X, y) > 0.75
     net.load_params(f_params=tmp_path / "params.pt")
     with pytest.raises(ValueError, match="would lose"):
         sku.MCDropoutClassifier(net).fit(NEW, TRUE)
