@@ -22,7 +22,7 @@ from tests._torch.standins import wrapped
 
 pytestmark = [
     pytest.mark.pretrained,
-    pytest.mark.filterwarnings("ignore:The net is no better than chance"),
+    pytest.mark.filterwarnings("ignore:.*no better than chance"),
 ]
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 GPT2 = "distilbert/distilgpt2"

@@ -291,13 +291,16 @@ class Batches:
             return
         net = ordered_net(self.net, size, X)
         has_own_size = overrides(self.net, "get_iterator")
-        for batch in map(as_pair, net.get_iterator(net.get_dataset(X), training=False)):
+        loader = map(as_pair, net.get_iterator(net.get_dataset(X), training=False))
+        for batch in loader:
             count = min(size, n_rows)
             if has_own_size and getattr(batch[1], "ndim", 0) > 0:
                 count = len(batch[1])
-            if count <= 0:
-                raise ValueError("The net's iterator_valid must yield every row, once.")
             n_rows -= count
+            # End the loader now, as the caller may stop at the last batch. One that
+            # accelerate has prepared would then go on cutting outputs to that size.
+            if n_rows <= 0 and next(loader, None) is not None:
+                raise ValueError("The net's iterator_valid must yield every row, once.")
             yield count, (with_tensors(batch[0]), *batch[1:])
 
     def group_by_shape(self, rows: Array) -> list[Array]:

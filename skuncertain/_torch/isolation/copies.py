@@ -81,6 +81,17 @@ class ModuleCopy:
         is_same = self._snapshot is not None and self._snapshot.is_current()
         return is_same and not self._on_write.copied
 
+    def rewritten(self, net: Net) -> set[str]:
+        """Name the weights and buffers that the copy no longer has from the net."""
+        now = self.modules["module_"].state_dict()
+        return {
+            name
+            for name, old in modules_of(net)["module_"]
+            .state_dict(keep_vars=True)
+            .items()
+            if isinstance(old, Tensor) and not _is_same(old, now.get(name))
+        }
+
     def protect_net(self) -> AbstractContextManager[object]:
         """Return a context in which the copy cannot write to the net's memory.
 
@@ -93,6 +104,12 @@ class ModuleCopy:
     def as_net(self, net: Net) -> Net:
         """Return a copy of the net with these modules, and no slow fitted check."""
         return shallow_copy(net, **self.modules, check_is_fitted=_do_nothing)
+
+
+def _is_same(old: Tensor, new: Tensor | None) -> bool:
+    if new is None or nn.parameter.is_lazy(old):
+        return False
+    return memory_of(old) == memory_of(new) if is_bulk(old) else torch.equal(old, new)
 
 
 def _do_nothing(*args: object, **kwargs: object) -> None:
@@ -150,6 +167,7 @@ class CopyPool:
     def __init__(self, prepare: Callable[[ModuleCopy], object]) -> None:
         self._prepare = prepare
         self._idle: list[ModuleCopy] = []
+        self.rewritten: set[str] = set()  # the tensors that a copy has changed itself
 
     @contextmanager
     def borrow(self, net: Net) -> Iterator[ModuleCopy]:
@@ -162,6 +180,8 @@ class CopyPool:
         yield copy
         if copy.is_unchanged():  # a changed copy would affect the next call
             self._idle.append(copy)
+        elif not self.rewritten:
+            self.rewritten = copy.rewritten(net)
 
 
 class NetCache(dict[Hashable, Any]):

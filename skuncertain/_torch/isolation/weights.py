@@ -1,5 +1,8 @@
 """Noticing that a net's weights have changed since a step was fitted to its outputs."""
 
+from collections.abc import Collection
+from contextlib import suppress
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -7,17 +10,29 @@ from torch import Tensor, nn
 from ..._arrays.rows import spread_rows
 from ..._typing import Array, Net
 from ..tensors import is_dense
-from .copies import last_cache_for
+from .copies import ModuleCopy, cache_for, last_cache_for, modules_of
 
 _SAMPLED = 32  # values of each tensor
 
 
 def sample_weights(net: Net) -> Array:
-    """Return some values of each weight and buffer, wherever they are held."""
+    """Return some values of each weight and buffer of a net that has just predicted.
+
+    They are NaN where the module changes a tensor itself, as it runs or switches mode.
+    Max-norm constraints and LoRA layers do that, and the net is still the same.
+    """
+    copy = ModuleCopy(net)
+    with suppress(Exception):  # a module may refuse to be trained
+        copy.train(not net.module_.training)
+    return _sample(net, copy.rewritten(net) | cache_for(net).copies.rewritten)
+
+
+def _sample(net: Net, skipped: Collection[str] = ()) -> Array:
     parts = [torch.zeros(0, dtype=torch.float64, device="cpu")]
-    for tensor in _tensors(net):
+    for name, tensor in _tensors(net).items():
         rows = torch.from_numpy(spread_rows(tensor.numel(), _SAMPLED))
-        parts.append(tensor.take(rows.to(tensor.device)).cpu().double())
+        values = tensor.take(rows.to(tensor.device)).cpu().double()
+        parts.append(values * torch.nan if name in skipped else values)
     return torch.cat(parts).numpy()
 
 
@@ -31,11 +46,11 @@ def has_weights(net: Net, sample: Array) -> bool:
     last, values, checked = cache.get(("weights", id(sample)), (None, None, None))
     if checked is sample and last.tolist() == values:
         return True
-    now, tensors = sample_weights(net), _tensors(net)
+    now, tensors = _sample(net), list(_tensors(net).values())
     eps = max((torch.finfo(t.dtype).eps for t in tensors), default=0)
     rounding = max(eps, torch.finfo(torch.float32).eps)
-    if now.shape != sample.shape or not np.allclose(
-        now, sample, rounding, rounding**2, True
+    if now.shape != sample.shape or not np.all(
+        np.isclose(now, sample, rounding, rounding**2) | np.isnan(sample)
     ):
         return False
     last = tensors[-1].reshape(-1)[:4] if tensors else now
@@ -43,9 +58,10 @@ def has_weights(net: Net, sample: Array) -> bool:
     return True
 
 
-def _tensors(net: Net) -> list[Tensor]:
-    held = net.module_.state_dict().values()
-    tensors = (t for t in held if isinstance(t, Tensor) and not nn.parameter.is_lazy(t))
-    return [
-        t for t in tensors if t.is_floating_point() and is_dense(t) and not t.is_meta
-    ]
+def _tensors(net: Net) -> dict[str, Tensor]:
+    return {
+        name: t
+        for name, t in modules_of(net)["module_"].state_dict().items()
+        if isinstance(t, Tensor) and not nn.parameter.is_lazy(t)
+        if t.is_floating_point() and is_dense(t) and not t.is_meta
+    }

@@ -24,6 +24,7 @@ from skuncertain import SelectiveClassifier as Review
 from skuncertain import TemperatureCalibratedClassifier as Temperature
 from skuncertain._arrays.sketch import RowSketch
 from tests import toys
+from tests._torch.standins import MaxNorm, Merging
 
 (X, y), (NEW, TRUE) = toys.blobs(600), toys.blobs(600, seed=1)
 
@@ -137,6 +138,25 @@ def test_a_frozen_tabular_net_that_is_fitted_again_is_refused():
     model = Temperature(FrozenEstimator(net)).fit(NEW, TRUE)
     model.predict(NEW)
     net.fit(X, (y + 1) % 3)
+    with pytest.raises(ValueError, match="weights have changed"):
+        model.predict(NEW)
+
+
+@pytest.mark.filterwarnings("ignore:The class . has a mean probability")
+@pytest.mark.parametrize("is_training", [True, False])
+@pytest.mark.parametrize("layer", [Merging, MaxNorm])
+def test_weights_that_a_module_rewrites_itself_are_no_change(layer, is_training):
+    module = nn.Sequential(layer(4, 8), nn.ReLU(), nn.Linear(8, 3))
+    net = toys.net(module, train_split=None).fit(X, y)
+    module[0].weight.data *= 3  # past any limit on its norm
+    module.train(is_training)
+    model = Temperature(FrozenEstimator(net)).fit(NEW, TRUE)
+    expected = model.predict_proba(NEW)
+    for mode in (False, True):
+        net.predict(NEW)
+        module.train(mode)
+        assert_allclose(model.predict_proba(NEW), expected, atol=1e-4)
+    net.partial_fit(X, y)
     with pytest.raises(ValueError, match="weights have changed"):
         model.predict(NEW)
 
