@@ -31,8 +31,8 @@ from .training.label_encoding import changed
 
 # If a column's mean is this many times its scale, float32 keeps only three digits of
 # the column's variation.
-_MOST_SKETCHES = 16  # of the rows of earlier calls to `partial_fit`
 _FAR = 1e4
+_MOST_SKETCHES = 16  # `partial_fit` recognises the rows of this many earlier calls
 
 
 class MLP(nn.Module):

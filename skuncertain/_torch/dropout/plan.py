@@ -139,7 +139,7 @@ class _BranchSearch:
         self,
         off: Branches | None,
         draws: DrawClassifier | None = None,
-        draw: Callable[[MaskSpec], Tensor] | None = None,
+        make_mask: Callable[[MaskSpec], Tensor] | None = None,
     ) -> _Trial:
         """Try a pass with these branches off or, for `None`, evaluation mode."""
         draws, before = draws or DrawClassifier(), _outside_state()
@@ -148,7 +148,7 @@ class _BranchSearch:
         with copies.borrow(self._net) as copy:
             flags = TrainingFlags() if off is None else flags_of(copy)
             flags.reset(lambda s: self._verdicts.get(s.key, s not in (off or ())))
-            mode = FixedDropout(draw or _draw_both_ways)
+            mode = FixedDropout(make_mask or _draw_both_ways)
             try:
                 with torch.inference_mode(), copy.protect_net(), mode, draws:
                     output = self._forward(copy)
@@ -164,7 +164,7 @@ class _BranchSearch:
         found = []
         for _ in range(2 if self.off else 0):
             with OutsideMasks() as mode:  # our usual masks come from NumPy too
-                self._run(frozenset(), draw=_draw_ones)
+                self._run(frozenset(), make_mask=_draw_ones)
             found.append(mode.masks)
             if not mode.masks:
                 break

@@ -83,12 +83,11 @@ class ModuleCopy:
 
     def rewritten(self, net: Net) -> set[str]:
         """Name the weights and buffers that the copy no longer has from the net."""
+        before = modules_of(net)["module_"].state_dict(keep_vars=True)
         now = self.modules["module_"].state_dict()
         return {
             name
-            for name, old in modules_of(net)["module_"]
-            .state_dict(keep_vars=True)
-            .items()
+            for name, old in before.items()
             if isinstance(old, Tensor) and not _is_same(old, now.get(name))
         }
 

@@ -24,12 +24,13 @@ def sample_weights(net: Net) -> Array:
     copy = ModuleCopy(net)
     with suppress(Exception):  # a module may refuse to be trained
         copy.train(not net.module_.training)
-    return _sample(net, copy.rewritten(net) | cache_for(net).copies.rewritten)
+    rewritten = copy.rewritten(net) | cache_for(net).copies.rewritten
+    return _sample(_tensors(net), rewritten)
 
 
-def _sample(net: Net, skipped: Collection[str] = ()) -> Array:
+def _sample(tensors: dict[str, Tensor], skipped: Collection[str] = ()) -> Array:
     parts = [torch.zeros(0, dtype=torch.float64, device="cpu")]
-    for name, tensor in _tensors(net).items():
+    for name, tensor in tensors.items():
         rows = torch.from_numpy(spread_rows(tensor.numel(), _SAMPLED))
         values = tensor.take(rows.to(tensor.device)).cpu().double()
         parts.append(values * torch.nan if name in skipped else values)
@@ -46,7 +47,8 @@ def has_weights(net: Net, sample: Array) -> bool:
     last, values, checked = cache.get(("weights", id(sample)), (None, None, None))
     if checked is sample and last.tolist() == values:
         return True
-    now, tensors = _sample(net), list(_tensors(net).values())
+    named = _tensors(net)
+    now, tensors = _sample(named), list(named.values())
     eps = max((torch.finfo(t.dtype).eps for t in tensors), default=0)
     rounding = max(eps, torch.finfo(torch.float32).eps)
     if now.shape != sample.shape or not np.all(

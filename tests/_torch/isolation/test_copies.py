@@ -121,23 +121,39 @@ def configured():
     return module
 
 
+NEW_WEIGHTS = [
+    lambda net: net.partial_fit(X, y),
+    lambda net: net.module_.dense.first.weight.data.mul_(2),
+    lambda net: net.module_.dense.norm.running_mean.data.add_(1),
+    lambda net: setattr(net.module_.dense.first.weight, "data", torch.ones(16, 4)),
+    lambda net: setattr(net.module_.dense, "second", nn.Linear(16, 3)),
+    lambda net: net.module_.double().dense.first.bias.data.add_(1),
+    lambda net: net.set_params(module=configured()),
+]
+NEW_SETTINGS = [
+    lambda net: setattr(net.module_.config, "scale", 2.0),
+    lambda net: net.module_.table.update(scale=2.0),
+    lambda net: net.module_.register_forward_hook(lambda m, x, out: 2 * out),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", NEW_WEIGHTS)
+def test_a_calibrator_refuses_new_weights(change):
+    net = toys.net(configured()).fit(X, y)
+    model = TemperatureCalibratedClassifier(FrozenEstimator(net)).fit(X, y)
+    change(net)
+    with pytest.raises(ValueError, match="weights have changed"):
+        model.predict_proba(X)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "change",
-    [
-        lambda net: net.partial_fit(X, y),
-        lambda net: net.module_.dense.first.weight.data.mul_(2),
-        lambda net: net.module_.dense.norm.running_mean.data.add_(1),
-        lambda net: setattr(net.module_.dense.first.weight, "data", torch.ones(16, 4)),
-        lambda net: setattr(net.module_.dense, "second", nn.Linear(16, 3)),
-        lambda net: setattr(net.module_.config, "scale", 2.0),
-        lambda net: net.module_.table.update(scale=2.0),
-        lambda net: net.module_.register_forward_hook(lambda m, x, out: 2 * out),
-        lambda net: net.module_.double().dense.first.bias.data.add_(1),
-        lambda net: net.set_params(module=configured()),
-    ],
+    ("wrap", "change"),
+    [(MCDropoutClassifier, change) for change in NEW_WEIGHTS + NEW_SETTINGS]
+    + [(TemperatureCalibratedClassifier, change) for change in NEW_SETTINGS],
 )
-def test_what_is_kept_follows_the_net(change):
+def test_what_is_kept_follows_the_net(wrap, change):
     def fresh_answer():
         other = toys.frozen(net.module_)
         model.estimator_, kept = other, model.estimator_
@@ -145,7 +161,7 @@ def test_what_is_kept_follows_the_net(change):
         return proba
 
     net = toys.net(configured()).fit(X, y)
-    model = MCDropoutClassifier(FrozenEstimator(net), random_state=0).fit(X, y)
+    model = wrap(FrozenEstimator(net), random_state=0).fit(X, y)
     before = model.predict_proba(X)
     change(net)
     assert_array_equal(model.predict_proba(X), fresh_answer())
