@@ -48,7 +48,7 @@ def one_row():
     holder.module_.register_buffer("table", torch.zeros(120_000_000))
     holder.module_.words = {str(word): word for word in range(400_000)}
     for name, net in [
-        ("MLPNet", MLPNet(max_epochs=5).fit(X, y)),
+        ("MLPNet", MLPNet(max_epochs=5).fit(X[1::2], y[1::2])),
         ("MLP 64-128-128-10", plain),
         ("  with 480 MB and a dict", holder),
     ]:
@@ -60,7 +60,7 @@ def one_row():
         }
         runs = {"skorch": partial(net.predict_proba, X[:1])}
         for key, model in models.items():
-            method = getattr(model.fit(X, y), "accept", model.predict_proba)
+            method = getattr(model.fit(X[::2], y[::2]), "accept", model.predict_proba)
             runs[key] = partial(method, X[:1])
         times = race(runs, rounds=200)
         table[name] = {key: times[key] / times["skorch"] for key in models}
