@@ -30,6 +30,7 @@ from ._fit.data import FitData
 from ._fit.memory import as_memory
 from ._fit.stack import restored_on_failure
 from ._fit.trainer import Trainer
+from ._messages import recording_warnings
 from ._model.description import Description, Wrapper, describe, is_search
 from ._model.inspection import refuse_module
 from ._model.predictor import Predictor
@@ -105,11 +106,13 @@ class BaseWrapper(Wrapper, Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
             Labels. Optional if X is a Dataset that holds them. Around a frozen
             estimator, only a calibrator and a `SelectiveClassifier` need them.
         sample_weight : array-like of shape (n_samples,), default=None
-            Weights for the training and the calibration. A net's criterion needs a
-            `reduction` to take them. Thresholds count each row once, unless it has 0.
+            Weights for the training, the calibration and review, whose budget or
+            promises are then about the weighted rows. A net's criterion needs a
+            `reduction` to take them.
         groups : array-like of shape (n_samples,), default=None
             The rows of a group stay on one side of every split, the net's own included.
-            Without groups, so do exact copies of a row. A splitter receives them.
+            Without groups, so do exact copies of a row. A splitter receives them. In a
+            promise, each group counts equally.
         **fit_params : dict
             Passed to the estimator's `fit`.
 
@@ -118,8 +121,9 @@ class BaseWrapper(Wrapper, Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
         self : object
         """
         params = fit_params | {"sample_weight": sample_weight, "groups": groups}
-        with restored_on_failure([self]):
+        with restored_on_failure([self]), recording_warnings() as messages:
             self._fit(self._prepare(X, y, params))
+            self._fit_warnings = messages
         return self
 
     def _prepare(self, X: Data, y: Data | None, params: dict[str, Any]) -> Trainer:
@@ -171,6 +175,8 @@ class BaseWrapper(Wrapper, Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
         self._column_labels, self.output_, self._source = predictor[1:4]
         self._names, self._task, self._offsets = predictor[4:]
         self._weights: list[Array] = []
+        # For a report. A refresh replaces those that the wrapper's own step gave.
+        self._fit_warnings, self._step_warnings = list[str](), list[str]()
         labels = predictor.task and predictor.task.labels
         self.classes_ = classes if labels is None else labels
 
@@ -364,10 +370,10 @@ class BaseWrapper(Wrapper, Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
 
     def _note_weights(self, nets: tuple[Net, ...]) -> None:
         """Keep a sample of the weights of the nets whose outputs were learnt from."""
-        self._weights = [_weights_module().sample_weights(net) for net in nets]
+        self._weights = [weights_module().sample_weights(net) for net in nets]
 
     def _check_weights(self, nets: tuple[Net, ...]) -> None:
-        if not all(map(_weights_module().has_weights, nets, self._weights)):
+        if not all(map(weights_module().has_weights, nets, self._weights)):
             raise ValueError(
                 f"The net's weights have changed since {type(self).__name__} was "
                 "fitted, so what it learnt no longer holds. Fit it again. To go on "
@@ -466,6 +472,6 @@ class BaseWrapper(Wrapper, Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
 
 
 @cache
-def _weights_module() -> Any:
+def weights_module() -> Any:
     """Import it when a net needs it, since it imports torch."""
     return import_module("._torch.isolation.weights", __package__)

@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from .exceptions import SkuncertainWarning
 
@@ -18,9 +19,23 @@ _LIBRARIES = {
     *sys.stdlib_module_names,
 }
 
+_RECORD: ContextVar[list[str] | None] = ContextVar("record", default=None)
+
+
+@contextmanager
+def recording_warnings() -> Iterator[list[str]]:
+    """List our warnings, however they are filtered. A block inside takes its own."""
+    token = _RECORD.set(messages := list[str]())
+    try:
+        yield messages
+    finally:
+        _RECORD.reset(token)
+
 
 def warn(category: type[SkuncertainWarning], message: str) -> None:
     """Issue a warning that points at the user's code, and not at a library's."""
+    if (record := _RECORD.get()) is not None:
+        record.append(message)
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").split(".")[0] in _LIBRARIES:
         frame, level = frame.f_back, level + 1

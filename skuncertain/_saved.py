@@ -13,9 +13,11 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from ._arrays.values import Vocabulary
 
-FORMAT = 4
+FORMAT = 5
 _KEY, _UNNUMBERED = "_skuncertain_format", 3
 
 State = dict[str, Any]
@@ -190,6 +192,53 @@ def _trained(net: Any) -> None:
 @_upgrades("Monitor", to=4)
 def _monitor(monitor: Any) -> None:
     _rename(monitor, "_table", "_columns")
+
+
+@_upgrades("BaseWrapper", to=5)
+def _warnings(wrapper: Any) -> None:
+    _add_if_fitted(wrapper, _fit_warnings=[], _step_warnings=[])
+
+
+@_upgrades("Monitor", to=5)
+def _periods(monitor: Any) -> None:
+    from .monitoring._deliveries import Deliveries
+    from .monitoring._period import Period, key_of
+    from .monitoring._served import ServedModel
+
+    _add(monitor, columns=None)
+    if (lines := vars(monitor).pop("_lines", None)) is None:
+        return
+    del monitor._outputs
+    history, periods, totals = monitor.history_, {}, np.zeros((2, 2))
+    for period, (line, (n_labelled, _, *counted)) in lines.items():
+        # Its labels were one random sample, so share them out between the strata.
+        accepted = history["accepted"][line] if "accepted" in history else 1
+        n_rows, shares = history["n_rows"][line], np.array([1 - accepted, accepted])
+        names, counted = ["log_loss", *monitor._before], [n_labelled] * 2 + counted
+        sums = np.nan_to_num(
+            [
+                np.outer(
+                    [0, 1] if name.startswith("max_error") else shares,
+                    [n, n * history[name][line]],
+                )
+                for name, n in zip(names, counted, strict=True)
+            ]
+        )
+        said = tuple(
+            a[1:3] for a in monitor.alarms_ if key_of(a.period) == key_of(period)
+        )
+        state = Period(
+            line, n_rows * shares, None, Deliveries(n_rows, 1), sums, 0, said
+        )
+        periods[key_of(period)] = state if n_labelled < n_rows else Period(line)
+        totals += np.outer([n_rows, n_labelled], shares)
+    if monitor._harm.log_cost[-1, 0] > np.log(10) - 1e-9:  # the reference had no labels
+        monitor._before["error"] = np.nan
+    tested = [
+        not np.isnan(np.add(history[n], v)).all() for n, v in monitor._before.items()
+    ]
+    _add(monitor, _periods=periods, _totals=totals, _tested=np.array(tested))
+    _add(monitor, _served=ServedModel(monitor.model), _has_groups=False)
 
 
 def _exact_vocabularies(encoder: object) -> list[Vocabulary]:

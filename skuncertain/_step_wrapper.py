@@ -1,18 +1,25 @@
 """The base of the wrappers that add a step to a trained model's predictions."""
 
 from abc import abstractmethod
+from dataclasses import replace
 from typing import Self
 
+import numpy as np
 from sklearn.frozen import FrozenEstimator
 
-from ._arrays.rows import check_rows
+from ._arrays.containers import is_dataset
+from ._arrays.missing_labels import read_labels, sampling_weights
+from ._arrays.rows import check_rows, dataset_targets
 from ._base import BaseWrapper
+from ._fit.data import FitData
 from ._fit.outputs import Outputs
 from ._fit.splits import Need
 from ._fit.stack import fit_stack, refresh_stack
 from ._fit.trainer import Trainer
 from ._model.description import describe
-from ._typing import Data, Measure
+from ._steps.block import score_named
+from ._steps.measures import reducer_of
+from ._typing import Array, Data, Measure
 
 
 class StepWrapper(BaseWrapper):
@@ -61,7 +68,9 @@ class StepWrapper(BaseWrapper):
         X : array-like, sparse matrix, frame, dict, Dataset or DataLoader
             Rows that the net was not trained on.
         y : array-like of shape (n_samples,), default=None
-            Their labels. Optional if X is a Dataset that holds them.
+            Their labels. Optional if X is a Dataset that holds them. A missing value
+            marks a row without one. The labels must be a random sample of the rows that
+            the model now accepts, and of the others; the two shares may differ.
         sample_weight, groups : array-like of shape (n_samples,), default=None
             As in :meth:`fit`.
 
@@ -71,5 +80,20 @@ class StepWrapper(BaseWrapper):
         """
         self._check_fitted()
         X, frozen = check_rows(X), describe(FrozenEstimator(self))
-        refresh_stack(self, self._check_data(frozen, X, y, sample_weight, groups))
+        y = dataset_targets(X) if y is None and is_dataset(X) else y
+        y, _, has_label = read_labels(y, self.classes_)
+        data = self._check_data(frozen, X, y, sample_weight, groups)
+        if not has_label.all():
+            sampling = self._sampling_weights(data, has_label)
+            data = replace(data, has_label=has_label, sampling=sampling)
+        refresh_stack(self, data)
         return self
+
+    def _sampling_weights(self, data: FitData, has_label: Array) -> Array:
+        reducers = score_named("accepted"), score_named("review")
+        if not describe(self).is_selective:
+            doubt = reducer_of("least_confidence", "max")
+            reducers = lambda block: np.ones(len(block.log_proba), bool), doubt
+        accepted, uncertainty = self._chain().collect(data.X, *reducers)
+        n_units = len(np.unique(data.units))
+        return sampling_weights(has_label, accepted, uncertainty, n_units)

@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Mapping
 from contextlib import suppress
+from hashlib import blake2b
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ def find_originals(X: Data) -> Array:
     rows if the columns have so few values that chance explains the repeats.
     """
     table = as_comparable(X)
-    first, which, counts = np.unique(_row_keys(table), True, True, True)[1:]
+    first, which, counts = np.unique(_quick_keys(table), True, True, True)[1:]
     positions = np.arange(len(table))
     if len(first) == len(table) or _repeats_by_chance(X, table, counts):
         return positions
@@ -52,7 +53,7 @@ def _repeats_by_chance(X: Any, table: Array, counts: Array) -> bool:
         return False
     shuffled = np.random.default_rng(0).permuted(table, axis=0)
     n_repeats = len(table) - len(counts)
-    return len(table) - len(set(_row_keys(shuffled))) >= n_repeats / 2
+    return len(table) - len(set(_quick_keys(shuffled))) >= n_repeats / 2
 
 
 def _undo_one_hot(X: Any) -> Array:
@@ -86,18 +87,27 @@ def as_comparable(X: Any) -> Array:
     return np.array(list(map(_key, X)))[:, None]
 
 
-def _row_keys(table: Array) -> list[int]:
+def row_keys(X: Data) -> Array:
+    """Return a hash of each row, which is the same in any process."""
+    return np.array([_digest(row.tobytes()) for row in as_comparable(X)], np.int64)
+
+
+def _digest(data: bytes) -> int:
+    return int.from_bytes(blake2b(data, digest_size=7).digest())
+
+
+def _quick_keys(table: Array) -> list[int]:
     return list(map(hash, map(np.ndarray.tobytes, table)))
 
 
 def _key(value: Data) -> int:
     """Return a hash of a row, or of a part of one."""
     if isinstance(value, str | float | int):
-        return hash(str(value))
+        return _digest(str(value).encode(errors="surrogatepass"))
     if isinstance(value, Mapping):
         value = list(value.values())
     if isinstance(value := to_host(value), np.ndarray) and value.dtype != object:
-        return hash(value.tobytes())
+        return _digest(value.tobytes())
     if isinstance(value, list | tuple | np.ndarray):
         return hash(tuple(map(_key, value)))
-    return hash(pickle.dumps(value))
+    return _digest(pickle.dumps(value))

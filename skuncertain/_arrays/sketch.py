@@ -1,10 +1,10 @@
-"""A few bits for each training row, to tell whether a table shares many of them.
+"""A few bits for each row, to tell whether a table shares many of them.
 
 It is a Bloom filter with one hash. A fifth of all other rows match too, so it says
 little about any one row.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -13,7 +13,7 @@ from scipy.special import bdtrc
 
 from .._typing import Array
 
-_BITS_A_ROW, _MAX_ROWS = 4, 2**16
+_BITS_A_ROW, _MAX_ROWS, _NO_CHANCE = 4, 2**16, 1e-9
 _ROUNDED = 9  # the lowest bits of a value may depend on the dtype that it came in
 
 
@@ -26,18 +26,40 @@ class RowSketch:
     @classmethod
     def of(cls, table: Any) -> Self:
         keys, counts = np.unique(_hashes(table), return_counts=True)
-        stride = len(keys) // _MAX_ROWS + 1
+        repeats = counts[counts > 1].sum() / counts.sum()
+        return cls.of_keys(keys, len(keys), _MAX_ROWS, repeats)
+
+    @classmethod
+    def of_keys(cls, keys: Array, room: int, most: int, repeats: float) -> Self:
+        """Sketch rows by their hashes, with room for that many, but at most `most`."""
+        stride = room // most + 1
         keys = keys[keys % stride == 0] // stride
-        bits = np.zeros(8 * (len(keys) * _BITS_A_ROW // 8 + 1), bool)
+        bits = np.zeros(8 * (room // stride * _BITS_A_ROW // 8 + 1), bool)
         bits[keys % len(bits)] = True
-        return cls(np.packbits(bits), stride, counts[counts > 1].sum() / counts.sum())
+        return cls(np.packbits(bits), stride, repeats)
+
+    def __or__(self, other: Self) -> Self:
+        return replace(self, bits=self.bits | other.bits)
+
+    @property
+    def _chance(self) -> float:
+        """At least the chance that a new row matches."""
+        unset = 1 - np.unpackbits(self.bits).mean()
+        return 1 - unset * max(0.95 - 2 * self.repeats, 0)
 
     def overlaps(self, table: Any) -> bool:
+        return self.has_many(_hashes(table))
+
+    def has_many(self, keys: Array) -> bool:
         """Tell whether far more rows match than new ones would."""
-        keys, bits = np.unique(_hashes(table)), np.unpackbits(self.bits)
+        keys, bits = np.unique(keys), np.unpackbits(self.bits)
         found = bits[keys[keys % self.stride == 0] // self.stride % len(bits)]
-        chance = 1 - (1 - bits.mean()) * max(0.95 - 2 * self.repeats, 0)
-        return bool(bdtrc(int(found.sum()) - 1, len(found), chance) < 1e-9)
+        return bool(bdtrc(int(found.sum()) - 1, len(found), self._chance) < _NO_CHANCE)
+
+    def covers(self, other: Self) -> bool:
+        """Tell whether this surely holds the rows of another sketch of its size."""
+        is_sure = self._chance ** int(np.unpackbits(other.bits).sum()) < _NO_CHANCE
+        return bool(is_sure and not (other.bits & ~self.bits).any())
 
 
 def _hashes(table: Any) -> Array:

@@ -62,18 +62,19 @@ def check_weights(sample_weight: Data | None, n_rows: int) -> Array:
     return weights
 
 
-def are_counts(weights: Array) -> bool:
-    """Tell whether weights stand for repeated rows, as whole numbers do.
-
-    Other weights have no natural scale, so they count as the effective sample size,
-    sum(w) ** 2 / sum(w ** 2).
-    """
-    return bool((weights == np.rint(weights)).all())
-
-
 def count_effective_rows(weights: Array) -> float:
-    total = float(weights.sum())
-    return total if are_counts(weights) else 1 / float(np.square(weights / total).sum())
+    """Return how many rows of equal weight would show as much, by Kish's formula."""
+    return 1 / float(np.square(weights / weights.sum()).sum())
+
+
+def count_fitted_rows(weights: Array) -> float:
+    """Return the number of rows that a fit sets against its prior or its penalty.
+
+    Small whole numbers stand for repeated rows, as in scikit-learn. Other weights, such
+    as a survey's, add no evidence whatever their scale.
+    """
+    are_repeats = weights.mean() <= 10 and (weights == np.rint(weights)).all()
+    return float(weights.sum()) if are_repeats else count_effective_rows(weights)
 
 
 def first_line(error: BaseException) -> str:

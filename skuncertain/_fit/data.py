@@ -7,7 +7,10 @@ from typing import Any
 import numpy as np
 
 from .._arrays.copies import find_originals
+from .._arrays.evidence import Evidence
+from .._arrays.missing_labels import refuse_unsampled
 from .._arrays.rows import count_rows, take_rows
+from .._arrays.validation import check_weights
 from .._typing import Array, Data
 
 
@@ -21,6 +24,10 @@ class FitData:
     groups: Array | None = None
     names: Array | None = None  # label or class names, from a y with many answers
     shuffle: bool = True  # False if the rows are in time order
+    # Set if only some rows have a label. `sampling` is the number of rows that a
+    # labelled one like each stands for, or NaN if none does.
+    has_label: Array | None = None
+    sampling: Array | None = None
 
     def __len__(self) -> int:
         return count_rows(self.X)
@@ -36,6 +43,7 @@ class FitData:
         if np.array_equal(rows, np.arange(len(self))):
             return self
         given = {"y": self.y, "weights": self.weights, "groups": self.groups}
+        given |= {"has_label": self.has_label, "sampling": self.sampling}
         taken = {name: v[rows] for name, v in given.items() if v is not None}
         part = replace(self, X=take_rows(self.X, rows), **taken)
         vars(part)["units"] = self.units[rows]  # copies are judged on all rows
@@ -48,20 +56,30 @@ class FitData:
         vars(transformed := replace(self, X=X))["units"] = self.units
         return transformed
 
-    def one_per_unit(self, rng: np.random.RandomState) -> Array:
-        """Return the positions of independent rows: a random one from each unit."""
-        order = rng.permutation(len(self))
-        return np.sort(order[np.unique(self.units[order], return_index=True)[1]])
+    def labelled(self) -> "FitData":
+        """Return the rows that have a label, weighted to stand for all."""
+        if self.has_label is None:
+            return self
+        weights = check_weights(self.weights, len(self)) * self._known_sampling()
+        rows = np.flatnonzero(self.has_label)
+        weights = weights / weights[rows].mean()
+        return replace(self, weights=weights, has_label=None).take(rows)
 
-    def is_evidence(self) -> Array:
-        """Tell which rows are new evidence, as opposed to a copy of one that is.
+    def evidence(self, weights: Array) -> Evidence:
+        """Return what each row counts for in a promise, given its own weight."""
+        if self.has_label is not None:
+            weights = weights * self._known_sampling()
+        has_label = True if self.has_label is None else self.has_label
+        _, first, units, sizes = np.unique(self.units, True, True, True)
+        n_others = np.sum(self.y != self.y[first[units]]) if self.y.ndim == 1 else 0
+        if self.groups is not None or n_others <= 0.05 * (len(self) - len(first)):
+            return Evidence.of(len(self), units).weighted(weights, has_label)
+        # A copy has its original's label, and these often do not. So they may be equal
+        # by chance, and each keeps its weight, although they need not be independent.
+        rows = Evidence.of(len(self)).weighted(weights, has_label)
+        return Evidence(units, rows.weights, rows.bounds * sizes[units].mean())
 
-        A copy has its original's label. Rows that are equal by chance often do not, and
-        then they all count.
-        """
-        first, of_row = np.unique(self.units, True, True)[1:]
-        originals = first[of_row]
-        n_others = np.sum(self.y != self.y[originals]) if self.y.ndim == 1 else 0
-        if n_others > 0.05 * (len(self) - len(first)):
-            return np.ones(len(self), bool)
-        return originals == np.arange(len(self))
+    def _known_sampling(self) -> Array:
+        assert self.sampling is not None
+        refuse_unsampled(self.sampling)
+        return self.sampling

@@ -29,6 +29,7 @@ class Need(NamedTuple):
     is_neutral: bool = False  # it cannot change which rows a promise around it accepts
     stores_rows: bool = False  # it also stores other rows, which these must not be
     is_optional: bool = False  # it is not worth a holdout of its own
+    takes_unlabelled: bool = False  # it reads the rows without a label too
 
     @property
     def is_auto(self) -> bool:

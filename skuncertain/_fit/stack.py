@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from sklearn.utils import check_random_state, check_scalar
 
-from .._messages import warn
+from .._messages import recording_warnings, warn
 from .._model.description import describe
 from .._model.net_proxy import clone_deeply
 from .._seeding import as_seed, draw_seed
@@ -87,15 +87,15 @@ def fit_stack(outermost: Layer, trainer: Trainer) -> None:
             outputs = read(layer, part, data, trained_on, rng, is_shared)
         is_trained = not base.template.is_trained
         cross_fit = partial(_cross_fit, layer, trainer, plan, rng)
-        layer._fit_step(
+        _fit_step(
+            layer,
             replace(
                 outputs,
                 is_validation=rows is None,
                 is_frozen=not is_trained,
                 out_of_fold=cross_fit if is_trained and rows is plan.train else None,
-            )
+            ),
         )
-        layer._note_weights(outputs.chain.nets)
 
 
 def refresh_stack(outermost: Layer, data: FitData) -> None:
@@ -120,15 +120,27 @@ def refresh_stack(outermost: Layer, data: FitData) -> None:
         for i in reversed(range(active[-1] + 1)):
             layer, rows = layers[i], rows_of.get(i, last)
             whole = data.with_inputs(inputs[i])
-            if outputs is not None and rows is last and inputs[i] is inputs[i + 1]:
+            if data.has_label is not None:  # the steps read different rows
+                if i not in rows_of:
+                    continue
+                part = whole.take(rows)
+                if not needs[i].takes_unlabelled:
+                    part, whole = part.labelled(), whole.labelled()
+                outputs = read(layer, part, whole, rows, rng, is_shared=False)
+            elif outputs is not None and rows is last and inputs[i] is inputs[i + 1]:
                 outputs = outputs.after(layers[i + 1])
             else:
                 outputs = read(layer, whole.take(rows), whole, rows, rng, i > 0)
                 last = rows
             if i in rows_of:
                 layer._check_params(describe(layer._templates()[0]))
-                layer._fit_step(outputs)
-                layer._note_weights(outputs.chain.nets)
+                _fit_step(layer, outputs)
+
+
+def _fit_step(layer: Layer, outputs: Outputs) -> None:
+    with recording_warnings() as layer._step_warnings:
+        layer._fit_step(outputs)
+    layer._note_weights(outputs.chain.nets)
 
 
 def _refreshable(outermost: Layer, X: Data) -> tuple[list[Layer], list[Data]]:

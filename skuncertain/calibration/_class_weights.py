@@ -9,7 +9,7 @@ from scipy.optimize import minimize
 
 from .._arrays.logits import log_softmax, pick
 from .._arrays.rows import spread_rows
-from .._arrays.validation import count_effective_rows
+from .._arrays.validation import count_fitted_rows
 from .._typing import Array
 
 
@@ -17,7 +17,7 @@ def fit_share(logits: Array, true: Array, weights: Array, logs: Array) -> float:
     """Fit the share together with a temperature. `logs` has the shape of `logits`."""
     rows = spread_rows(len(true), max(2**20 // logits.shape[1], 2000))
     logits, true, weights, logs = logits[rows], true[rows], weights[rows], logs[rows]
-    shares, ridge = weights / weights.sum(), 0.5 / count_effective_rows(weights)
+    shares, ridge = weights / weights.sum(), 0.5 / count_fitted_rows(weights)
 
     def loss(params: Array) -> float:  # both have a standard normal prior about theory
         log_slope, extra = params

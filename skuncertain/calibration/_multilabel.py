@@ -7,7 +7,7 @@ by expectation maximisation. So a rare label's pair stays close to those of the 
 import numpy as np
 from scipy.special import expit
 
-from .._arrays.validation import count_effective_rows
+from .._arrays.validation import count_fitted_rows
 from .._typing import Array
 
 _LOWEST_SLOPE = 0.01  # no label's ranking is reversed
@@ -17,7 +17,7 @@ def fit_label_maps(
     logit: Array, y: Array, weights: Array, labels: Array, n_labels: int
 ) -> tuple[Array, Array]:
     """Return the slopes and intercepts, from each answer's logit and its label."""
-    weights = weights * (count_effective_rows(weights) / weights.sum())
+    weights = weights * (count_fitted_rows(weights) / weights.sum())
     centre = np.average(logit, weights=weights)
     spread = max(np.average((logit - centre) ** 2, weights=weights) ** 0.5, 1e-6)
     x = (logit - centre) / spread

@@ -18,7 +18,7 @@ from .._arrays.logits import (
     two_columns,
 )
 from .._arrays.rows import spread_rows
-from .._arrays.validation import check_option, check_weights, count_effective_rows
+from .._arrays.validation import check_option, check_weights, count_fitted_rows
 from .._fit.bias import describe_bias
 from .._fit.stack import restored_on_failure
 from .._messages import warn
@@ -365,7 +365,7 @@ class MatrixScaling(BaseScaling):
             )
 
     def _solve(self, logits: Array, y: Array, weights: Array) -> None:
-        n_rows, n_classes = count_effective_rows(weights), logits.shape[1]
+        n_rows, n_classes = count_fitted_rows(weights), logits.shape[1]
         self._check_structure(n_classes)
         logits = logits.astype(np.float64, copy=False)
         if self.structure == "intercept":

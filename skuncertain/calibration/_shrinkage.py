@@ -8,7 +8,7 @@ heavy tails ignores weak evidence, and still follows strong evidence.
 import numpy as np
 from scipy.special import softmax
 
-from .._arrays.validation import count_effective_rows
+from .._arrays.validation import count_fitted_rows
 from .._typing import Array
 from ._matrix import smoothed_log_proba
 from ._scaling import TemperatureScaling
@@ -22,7 +22,7 @@ class ShrunkTemperature(TemperatureScaling):
     """The posterior mean of log T, and a uniform share that bounds any row's loss."""
 
     def _solve(self, logits: Array, y: Array, weights: Array) -> None:
-        n_rows = count_effective_rows(weights)
+        n_rows = count_fitted_rows(weights)
         weights = weights * (n_rows / weights.sum())
         # Classes come first, since NumPy sums over a short last axis slowly.
         gaps = np.ascontiguousarray(

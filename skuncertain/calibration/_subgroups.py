@@ -9,7 +9,7 @@ calibration, and all subgroups do if they differ by no more than chance.
 import numpy as np
 
 from .._arrays.logits import pick
-from .._arrays.validation import count_effective_rows
+from .._arrays.validation import count_fitted_rows
 from .._typing import Array
 from ._matrix import Penalty, fit_linear
 
@@ -22,7 +22,7 @@ def fit_corrections(
 ) -> tuple[Array, Array]:
     """Return each subgroup's slope and intercepts. A last row serves unseen ones."""
     n_subgroups, n_classes = subgroups.max() + 1, log_proba.shape[1]
-    weights = weights * (count_effective_rows(weights) / weights.sum())
+    weights = weights * (count_fitted_rows(weights) / weights.sum())
     proba, order = np.exp(log_proba), np.argsort(subgroups, kind="stable")
     parts = np.split(order, np.cumsum(np.bincount(subgroups))[:-1])
 

@@ -8,7 +8,7 @@ from scipy import sparse
 from scipy.special import stdtrit
 from sklearn.utils import check_scalar
 
-from .._arrays.validation import are_counts, check_option
+from .._arrays.validation import check_option
 from .._typing import Array
 from ._forecasts import Forecast
 
@@ -35,43 +35,59 @@ class Bins(NamedTuple):
     def size(self) -> Array:
         """The effective sample size of each bin."""
         weights = self.forecast.weights
-        size = self.weight
-        if not are_counts(weights):
-            size = 1 / np.bincount(self.of_row, (weights / size[self.of_row]) ** 2)
-        if self.forecast.rows is None:
+        scale = weights.max()  # so that equal weights give whole numbers
+        size = (self.weight / scale) ** 2 / np.bincount(
+            self.of_row, (weights / scale) ** 2
+        )
+        if self.forecast.units is None:
             return size
-        # The answers within a row may be correlated. Estimate the effective size from
-        # the variance between rows, as for cluster-robust standard errors.
+        # The answers within a unit may be correlated. Estimate the effective size from
+        # the variance between units, as for cluster-robust standard errors.
         alone = np.bincount(self.of_row, weights * self._residuals**2) / self.weight
-        between = self.by_row().power(2).sum(axis=0)
+        between = self.by_unit().power(2).sum(axis=0)
         return np.minimum(size, np.maximum((alone + 1e-12) / (between + 1e-300), 1))
 
     @property
     def _residuals(self) -> Array:
         return self.forecast.happened - self.forecast.proba - self.gap[self.of_row]
 
-    def by_row(self) -> Any:
-        """Return each row's contribution to the sampling error of each bin's mean.
+    def by_unit(self) -> Any:
+        """Return each unit's contribution to the sampling error of each bin's mean.
 
-        This is for rows with many answers. The shape is (n_rows, n_bins).
+        The shape is (n_units, n_bins).
         """
-        rows = np.unique(cast(Array, self.forecast.rows), return_inverse=True)[1]
-        parts = self.forecast.weights * self._residuals / self.weight[self.of_row]
-        # With few rows the variance is itself uncertain, so widen as Student's t does.
-        widening = (
-            stdtrit(max(rows.max(), 1), 0.975) / 1.96 * (1 + 0.5 / max(rows.max(), 1))
-        )
-        return sparse.coo_array((widening * parts, (rows, self.of_row))).tocsr()
+        parts = self._shares_by_unit(self._residuals)
+        # With few units the variance is itself uncertain, so widen as Student's t does.
+        spare = max(parts.shape[0] - 1, 1)
+        return parts * (stdtrit(spare, 0.975) / 1.96 * (1 + 0.5 / spare))
+
+    def _shares_by_unit(self, values: Array | float) -> Any:
+        units = np.unique(cast(Array, self.forecast.units), return_inverse=True)[1]
+        parts = self.forecast.weights * values / self.weight[self.of_row]
+        return sparse.coo_array((parts, (units, self.of_row))).tocsr()
+
+    @property
+    def safe_size(self) -> Array:
+        """Like `size`, but as if one more unit had surprised in all its answers.
+
+        A few events cannot show how strongly a unit's answers go together.
+        """
+        if self.forecast.units is None:
+            return self.size
+        shares = self._shares_by_unit(1)
+        usual = shares.power(2).sum(axis=0)  # the share of a unit, on average
+        variance = self.frequency * (1 - self.frequency)
+        return (variance + usual) / (variance / self.size + usual**2)
 
     @property
     def correlation(self) -> float:
         """The largest factor by which correlation between bins inflates a variance.
 
-        Bins are correlated when one row has answers in several of them.
+        Bins are correlated when one unit has answers in several of them.
         """
-        if self.forecast.rows is None:
+        if self.forecast.units is None:
             return 1.0
-        covariance = ((parts := self.by_row()).T @ parts).toarray()
+        covariance = ((parts := self.by_unit()).T @ parts).toarray()
         scaled = covariance * np.sqrt(np.outer(self.share, self.share))
         return max(1.0, np.linalg.eigvalsh(scaled)[-1] / (scaled.max() + 1e-300))
 
@@ -85,6 +101,11 @@ class Bins(NamedTuple):
         spare = self.size - 1
         observed = self.frequency * (1 - self.frequency) / np.maximum(spare, 1e-9)
         return np.where(spare > 1e-9, observed, self.proba * (1 - self.proba))
+
+    @property
+    def debiased_square(self) -> float:
+        """An unbiased estimate of the true mean squared gap."""
+        return float(self.share @ (self.gap**2 - self.noise))
 
 
 def make_bins(forecast: Forecast, n_bins: int, strategy: str) -> Bins:

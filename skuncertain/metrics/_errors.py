@@ -162,8 +162,8 @@ def debiased_calibration_error(
         See :func:`expected_calibration_error`; here bins hold equal weight by default.
         "classwise" averages the classes' squared errors, then takes the root.
     sample_weight : array-like of shape (n_samples,), default=None
-        Whole numbers count as repeated rows. Other weights count as their effective
-        number of rows, `sum(w) ** 2 / sum(w ** 2)`, whatever their scale.
+        Weights add no evidence: whatever their scale, they count as
+        `sum(w) ** 2 / sum(w ** 2)` rows.
 
     Returns
     -------
@@ -187,5 +187,5 @@ def debiased_calibration_error(
     """
     forecasts = iter_forecasts(y_true, y_proba, kind, labels, pos_label, sample_weight)
     binned = (make_bins(forecast, n_bins, strategy) for forecast in forecasts)
-    square = np.mean([bins.share @ (bins.gap**2 - bins.noise) for bins in binned])
+    square = np.mean([bins.debiased_square for bins in binned])
     return float(np.sqrt(np.maximum(square, 0.0)))

@@ -14,6 +14,7 @@ from .._arrays.answers import (
     is_one_hot,
 )
 from .._arrays.containers import to_host
+from .._arrays.evidence import Evidence
 from .._arrays.labels import (
     as_labels,
     column_labels,
@@ -23,6 +24,7 @@ from .._arrays.labels import (
     refuse_padding,
 )
 from .._arrays.logits import are_probabilities
+from .._arrays.rows import count_rows
 from .._arrays.validation import check_option, check_weights
 from .._typing import Array, Data
 
@@ -37,7 +39,19 @@ class Forecast(NamedTuple):
     weights: Array
     kind: str
     label: Any = None  # the class whose probability this is; None for "top_label"
-    rows: Array | None = None  # the row of each answer, if rows have many
+    # Set if the answers are not independent: each one's row, or else its group.
+    units: Array | None = None
+
+    def within(self, evidence: Evidence) -> "Forecast":
+        """Give each answer the unit and the weight of its row."""
+        rows: Any = slice(None) if self.units is None else self.units
+        weights, units = self.weights * evidence.weights[rows], evidence.units[rows]
+        kept = weights > 0
+        values = self.proba[kept], self.happened[kept], weights[kept]
+        are_apart = np.bincount(units[kept]).max() == 1
+        return Forecast(
+            *values, self.kind, self.label, None if are_apart else units[kept]
+        )
 
 
 def iter_forecasts(
@@ -143,7 +157,7 @@ def _iter_answers(
             true[part], proba[part], kind, labels, pos_label, weights[part]
         ):
             yield found._replace(
-                rows=rows[part], label=found.label if name is None else name
+                units=rows[part], label=found.label if name is None else name
             )
 
 
@@ -154,6 +168,7 @@ def one_forecast(
     labels: Data | None,
     pos_label: Any,
     sample_weight: Data | None,
+    groups: Data | None = None,
 ) -> Forecast:
     """Like `iter_forecasts`, for a result that cannot be averaged over classes."""
     if kind == "classwise":
@@ -161,8 +176,12 @@ def one_forecast(
             "kind='classwise' is not available here. Take one class at a time, with "
             "kind='positive' and pos_label."
         )
-    given = y_true, y_proba, kind, labels, pos_label, sample_weight
-    return next(iter_forecasts(*given, pools_labels=True))
+    given = y_true, y_proba, kind, labels, pos_label
+    if groups is None:
+        return next(iter_forecasts(*given, sample_weight, pools_labels=True))
+    forecast, n_rows = one_forecast(*given, None), count_rows(y_proba)
+    evidence = Evidence.of(n_rows, groups)
+    return forecast.within(evidence.weighted(check_weights(sample_weight, n_rows)))
 
 
 def check_proba(y_proba: Data) -> Array:

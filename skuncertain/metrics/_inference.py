@@ -9,9 +9,9 @@ from scipy.special import chndtr
 from scipy.stats import chi2
 from sklearn.utils import check_random_state, check_scalar
 
-from .._arrays.validation import are_counts, check_fraction
-from .._typing import Data, RandomState
-from ._bins import make_bins
+from .._arrays.validation import check_fraction
+from .._typing import Array, Data, RandomState
+from ._bins import Bins, make_bins
 from ._forecasts import one_forecast
 
 
@@ -26,13 +26,14 @@ def calibration_error_interval(
     labels: Data | None = None,
     pos_label: Any = None,
     sample_weight: Data | None = None,
+    groups: Data | None = None,
 ) -> tuple[float, float]:
     """Return a confidence interval for the true calibration error.
 
     Use it to see how large an error these rows leave possible. The error is the one
     that :func:`debiased_calibration_error` estimates: the root mean square of the bins'
-    calibration gaps. The interval assumes independent rows, and tends to be too wide
-    rather than too narrow. Unlike a bootstrap interval, it can include 0.
+    calibration gaps. The interval tends to be too wide rather than too narrow. Unlike a
+    bootstrap interval, it can include 0.
 
     The observed mean squared gap roughly follows a scaled noncentral chi-square
     distribution, whose noncentrality grows with the true error. The interval holds each
@@ -47,6 +48,9 @@ def calibration_error_interval(
         How often the interval should hold the true error.
     n_bins, strategy, kind, labels, pos_label, sample_weight : optional
         See :func:`debiased_calibration_error`. `kind` cannot be "classwise".
+    groups : array-like of shape (n_samples,), default=None
+        Each row's group, such as its patient, if only the groups are independent. Each
+        group then counts equally.
 
     Returns
     -------
@@ -61,9 +65,14 @@ def calibration_error_interval(
     0.11 to 0.19
     """
     check_fraction(confidence_level, "confidence_level")
-    forecast = one_forecast(y_true, y_proba, kind, labels, pos_label, sample_weight)
-    bins = make_bins(forecast, n_bins, strategy)
-    share, size, squares = bins.share, bins.size, bins.gap**2
+    forecast = one_forecast(
+        y_true, y_proba, kind, labels, pos_label, sample_weight, groups
+    )
+    return error_interval(make_bins(forecast, n_bins, strategy), confidence_level)
+
+
+def error_interval(bins: Bins, confidence_level: float) -> tuple[float, float]:
+    share, size, squares = bins.share, bins.safe_size, bins.gap**2
     square = share @ squares
 
     # The error could lie in any bin, so take the scale from the noisiest. Adding two
@@ -112,6 +121,7 @@ def calibration_test(
     labels: Data | None = None,
     pos_label: Any = None,
     sample_weight: Data | None = None,
+    groups: Data | None = None,
 ) -> CalibrationTestResult:
     """Test the hypothesis that the probabilities are calibrated.
 
@@ -134,6 +144,9 @@ def calibration_test(
         Number of draws. The p-value is at least `1 / (n_resamples + 1)`.
     n_bins, strategy, kind, labels, pos_label, sample_weight : optional
         See :func:`debiased_calibration_error`. `kind` cannot be "classwise".
+    groups : array-like of shape (n_samples,), default=None
+        Each row's group, such as its patient, if only the groups are independent. Each
+        group then counts equally.
 
     Returns
     -------
@@ -152,26 +165,32 @@ def calibration_test(
     0.001
     """
     check_scalar(n_resamples, "n_resamples", Integral, min_val=1)
-    forecast = one_forecast(y_true, y_proba, kind, labels, pos_label, sample_weight)
+    forecast = one_forecast(
+        y_true, y_proba, kind, labels, pos_label, sample_weight, groups
+    )
     bins = make_bins(forecast, n_bins, strategy)
     rng = check_random_state(random_state)
     proba, weights, share = forecast.proba, forecast.weights, bins.share
-    are_repeats = are_counts(weights) and weights.max() > 1
 
-    by_row = None if forecast.rows is None else bins.by_row()
+    def draw_labels() -> Array:
+        hits = weights * (rng.random_sample(len(proba)) < proba)
+        return np.bincount(bins.of_row, hits) / bins.weight - bins.proba
 
-    def resample() -> float:
-        if by_row is not None:  # wild cluster bootstrap: one random sign per row
-            return float(share @ (rng.choice([-1, 1], by_row.shape[0]) @ by_row) ** 2)
-        if are_repeats:
-            hits = rng.binomial(weights.astype(np.int64), proba)
-        else:
-            hits = weights * (rng.random_sample(len(proba)) < proba)
-        gap = np.bincount(bins.of_row, hits) / bins.weight - bins.proba
-        return float(share @ gap**2)
+    def draw_counts() -> Array:
+        return rng.binomial(size, bins.proba.clip(0, 1)) / size - bins.proba
 
+    def draw_signs() -> Array:  # the wild cluster bootstrap
+        return rng.choice([-1, 1], by_unit.shape[0]) @ by_unit
+
+    draws = [draw_labels]
+    if forecast.units is not None:
+        # Signs keep the correlation between bins, and counts the skew of rare events.
+        draws, by_unit = [draw_signs, draw_counts], bins.by_unit()
+        size = np.ceil(bins.safe_size).astype(int)
     square = share @ bins.gap**2
-    # Rounding must not turn a tie into evidence.
-    n_as_large = sum(resample() >= square * (1 - 1e-9) for _ in range(n_resamples))
-    pvalue = (1 + n_as_large) / (1 + n_resamples)
-    return CalibrationTestResult(float(np.sqrt(square)), float(pvalue))
+    least = square * (1 - 1e-9)  # rounding must not turn a tie into evidence
+    n_as_large = max(
+        sum(share @ draw() ** 2 >= least for _ in range(n_resamples)) for draw in draws
+    )
+    pvalue = float((1 + n_as_large) / (1 + n_resamples))
+    return CalibrationTestResult(float(np.sqrt(square)), pvalue)

@@ -7,7 +7,7 @@ from sklearn.utils import assert_all_finite, check_array, check_consistent_lengt
 from .._arrays.answers import as_target, has_many, is_labelled
 from .._arrays.containers import to_host
 from .._arrays.labels import as_labels, distinct, preview, refuse_padding
-from .._arrays.validation import check_weights, count_effective_rows
+from .._arrays.validation import check_weights, count_fitted_rows
 from .._typing import Array, Data
 
 
@@ -145,7 +145,7 @@ def _tally(
     wrong = find_errors(y_true, y_pred)
     values = check_uncertainty(uncertainty, len(wrong))
     weights = check_weights(sample_weight, len(wrong))
-    weights = weights * (count_effective_rows(weights) / weights.sum())
+    weights = weights * (count_fitted_rows(weights) / weights.sum())
     values, wrong, weights = (a[weights > 0] for a in (values, wrong, weights))
     thresholds, tie = np.unique(values, return_inverse=True)
     return thresholds, np.bincount(tie, weights), np.bincount(tie, weights * wrong)

@@ -32,7 +32,10 @@ def share_moved(flag: str | None, label: Any, move: Move) -> Finding:
 
 def rate_rose(name: str, before: float, counts: Array) -> Finding:
     n_rows, n_errors = counts
-    now = f"{n_errors / n_rows:.1%} ({n_errors:,} of {n_rows:,} recent labelled rows)"
+    seen = f"{n_errors:,.0f} of {n_rows:,.0f} recent labelled rows"
+    if (counts % 1).any():
+        seen = f"in recent labels that count as {n_rows:,.0f} independent rows"
+    now = f"{n_errors / n_rows:.1%} ({seen})"
     if name == "error":
         rose = f"The error rose from {before:.1%} on the reference to {now}."
         return name, None, f"{rose} Mend any broken column, or retrain on recent rows."

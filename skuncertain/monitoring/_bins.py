@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import compress, pairwise
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,15 @@ from ..exceptions import DataWarning
 
 _MOST_SPARSE_COLUMNS, _MOST_CATEGORIES, _CATEGORY_BINS = 2000, 1000, 16
 _HIDDEN = "\ufffd"
-_DATE = re.compile(r"(19|20)\d\d[-/][01]\d($|[-/]\d)|\d\d?[-/.]\d\d?[-/.](19|20)\d\d")
+_YEAR, _TWO = r"(19|20)\d\d", r"\d\d?"
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DATE = re.compile(
+    rf"{_YEAR}[-/.]{_TWO}[-/.]\d|{_YEAR}[-/][01]\d$|{_YEAR}-?[QW]\d"
+    rf"|{_TWO}[-/.]{_TWO}[-/.]{_YEAR}|({_TWO}[-/]{_TWO}[-/]|\d\d\.\d\d\.)\d\d\b"
+    rf"|([a-z]+,? )?({_TWO}[-/ ]?)?{_MONTH}[-/ ]?({_TWO}\w*,? )?({_YEAR}|\d\d\b)",
+    re.IGNORECASE,
+)
+_UNITS = re.compile(r"[\s,$€£¥%]")  # what may stand in an amount, beside the number
 
 
 class Numbers:
@@ -31,6 +40,10 @@ class Numbers:
         at = np.linspace(0, len(values) - 1, np.clip(len(values) // 20, 2, 10) + 1)
         points = np.unique(values[at.astype(int)] if len(values) else values)
         margin = 2e-7 * np.abs(points) + 1e-300  # allows for rounding to float32
+        # But it must not merge two values, such as long codes.
+        apart = np.diff(np.unique(values), prepend=-np.inf, append=np.inf) / 3
+        rank = np.unique(values).searchsorted(points)
+        margin = np.minimum(margin, np.minimum(apart[rank], apart[rank + 1]))
         counts = np.diff(
             values.searchsorted([points - margin, points + margin]), axis=0
         )
@@ -45,7 +58,8 @@ class Numbers:
             [*low[:-1], *low[is_common], *high[is_common], *high[-1:]]
         )
         self.is_used = np.diff(values.searchsorted(self.edges)) > 0
-        ends = [f"{points[abs(points - edge).argmin()]:.6g}" for edge in self.edges]
+        nearest = (points[abs(points - edge).argmin()] for edge in self.edges)
+        ends = [f"{point:.{6 if point % 1 else 16}g}" for point in nearest]
         names = (" to ".join(dict.fromkeys(pair)) for pair in pairwise(ends))
         other = "unlike any in the reference" if len(values) else "present"
         self.names = ("missing", other, *compress(names, self.is_used))
@@ -67,6 +81,7 @@ def _read_numbers(column: Array) -> Array:
 
 def _read_number(value: Any) -> float:
     with suppress(TypeError, ValueError):
+        value = _UNITS.sub("", value) if isinstance(value, str) else value
         return np.nan if is_missing(value) or value == "" else float(value)
     return np.inf  # it lies in no bin of the reference
 
@@ -118,7 +133,10 @@ def _choose_bins(column: Array, is_category: bool) -> tuple[Any, Array]:
     types, presence = columns.types_in(column), Numbers(np.empty(0))
     if columns.are_times(types):
         return presence, column
-    if column.dtype.kind == "m" or (columns.are_numbers(types) and not is_category):
+    is_numeric = column.dtype.kind == "m" or (
+        not is_category and (columns.are_numbers(types) or _are_amounts(column))
+    )
+    if is_numeric and not _are_long_codes(column, types):
         x = np.sort(_read_numbers(column))
         x = x[np.isfinite(x)]
         # Whole numbers this dense would repeat by chance. If none does, they are IDs,
@@ -137,6 +155,21 @@ def _choose_bins(column: Array, is_category: bool) -> tuple[Any, Array]:
     return Categories(choosing), counted
 
 
+def _are_amounts(column: Array) -> bool:
+    """Tell whether text holds numbers, as a CSV column does if one cell has a "?"."""
+    words = set(columns.as_words(column)) - {""}
+    if all(map(str.isdigit, words)) and len(set(map(len, words))) == 1:
+        return False  # codes or identifiers
+    is_number = np.isfinite(list(map(_read_number, words)))
+    return len(words) > _CATEGORY_BINS and is_number.mean() > 0.9
+
+
+def _are_long_codes(column: Array, types: set[type]) -> bool:
+    """Tell whether a column holds integers that floats would merge."""
+    are_whole = column.dtype.kind != "m" and all(issubclass(t, Integral) for t in types)
+    return are_whole and bool((np.abs(_read_numbers(column)) > 2**53).any())
+
+
 def _width(X: Data) -> int:
     """Return the number of columns, or 0 if X is not a table."""
     shape: Any = getattr(X, "shape", ())
@@ -146,23 +179,46 @@ def _width(X: Data) -> int:
     return shape[1] if len(shape) == 2 else 0
 
 
+def _find_columns(chosen: Any, names: list[Any], width: int) -> list[int]:
+    """Return the positions of the columns that a user gave by name or by position."""
+    chosen = [chosen] if np.isscalar(chosen) else list(chosen)
+    position = {i: i for i in range(width)} | {n: i for i, n in enumerate(names)}
+    if unknown := [
+        c for c in chosen if c not in position or isinstance(c, bool | np.bool_)
+    ]:
+        have = (
+            f"the columns {names[:30]}" if names else f"{width} columns without names"
+        )
+        raise ValueError(f"columns names {unknown[:10]}, but X has {have}.")
+    return sorted({position[column] for column in chosen})
+
+
 class ColumnBins:
     """Counts the rows of a table in the bins of each column."""
 
-    def __init__(self, X: Any) -> None:
-        self.width, self.names = _width(X), column_names(X)
+    def __init__(self, X: Any, chosen: Any = None) -> None:
+        self.width, names = _width(X), column_names(X)
         self.positions = list(range(self.width))
-        if sparse.issparse(X):
+        if chosen is not None:
+            self.positions = _find_columns(chosen, names, self.width)
+        elif sparse.issparse(X):
             fullest = np.argsort(-np.diff(X.tocsc().indptr), kind="stable")
             self.positions = sorted(fullest[:_MOST_SPARSE_COLUMNS].tolist())
-        self.bins, self.reference = [], []
-        declared = columns.declared_categorical(X, len(self.positions))
-        for bins, counted in map(_choose_bins, self._columns(X), declared):
-            self.bins.append(bins)
-            self.reference.append(bins.count(counted))
+        self.names = [names[i] for i in self.positions if names]
+        declared = columns.declared_categorical(X, self.width)
+        self.bins, self.reference, kept = [], [], []
+        for position, column in zip(self.positions, self._columns(X), strict=True):
+            if column.ndim == 1:  # and not polars' Array or Struct
+                bins, counted = _choose_bins(column, declared[position])
+                self.bins.append(bins)
+                self.reference.append(bins.count(counted))
+                kept.append(position)
+        self.positions, self.names = kept, [names[i] for i in kept if names]
 
     def count(self, X: Data) -> list[Array]:
-        if self.width in (0, _width(X)) or (self.names and column_names(X)):
+        if not self.bins:
+            return []
+        if self.width == _width(X) or (self.names and column_names(X)):
             return [self.bins[i].count(c) for i, c in enumerate(self._columns(X))]
         warn(  # not an error, since the model may take sequences of any length
             DataWarning,
@@ -176,7 +232,7 @@ class ColumnBins:
             if wrong := [name for name in self.names if given[name] != 1]:
                 raise ValueError(
                     f"X lacks or repeats the columns {wrong[:10]}. Pass each column of "
-                    "the reference once, or fit the monitor without those."
+                    "the reference once, or leave those out of the monitor's `columns`."
                 )
             return (columns.values_of(X[name]) for name in self.names)
         if sparse.issparse(X) and self.width:

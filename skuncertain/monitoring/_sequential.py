@@ -67,6 +67,9 @@ class RateTest:
 
     Each update adds a stake to bets that the odds of an error exceed the limit's by one
     of `_ODDS_RATIOS`. An alarm is raised when their mean wealth reaches 1 / risk.
+
+    Counts may be fractions, if no independent unit adds more than 1. They are then the
+    expected counts of a random sample, so the bets stay fair by Jensen's inequality.
     """
 
     def __init__(self, limits: list[float], risks: list[float]) -> None:
@@ -76,13 +79,19 @@ class RateTest:
         self.counts = np.zeros((*self.log_cost.shape, 2), int)
         self.t = 0
 
-    def update(self, counts: Array) -> dict[int, Array]:
+    def surplus(self, rate: int, n: Array, k: Array) -> Array:
+        """Return what bets on whole units gain, beyond those on their counts."""
+        cost, (n, k) = self.log_cost[:, [rate]], (n[n > 0], k[n > 0])
+        won = k * (_ODDS_RATIOS - 1) * np.exp(-cost) + n * np.expm1(-cost)
+        return np.sum(np.log1p(won) - k * np.log(_ODDS_RATIOS) + n * cost, axis=1)
+
+    def update(self, counts: Array, surplus: Array | float = 0) -> dict[int, Array]:
         """Take each rate's rows and errors; return those since the start of a rise."""
         stake = np.log(_weight(self.t))
         self.t += 1
         self.counts = self.counts * (self.log_wealth > stake)[..., None] + counts
         gain = counts[:, 1] * np.log(_ODDS_RATIOS) - counts[:, 0] * self.log_cost
-        self.log_wealth = np.logaddexp(self.log_wealth, stake) + gain
+        self.log_wealth = np.logaddexp(self.log_wealth, stake) + gain + surplus
         found = np.flatnonzero(logsumexp(self.log_wealth, axis=0) >= self.log_goal)
         best = self.log_wealth.argmax(axis=0)
         self.log_wealth[:, found] = -np.inf

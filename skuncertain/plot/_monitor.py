@@ -76,7 +76,10 @@ class MonitorDisplay:
             if alarms := [alarm for alarm in self.alarms if alarm.kind == kind]:
                 names = {str(a.subject): 0 for a in alarms if a.subject is not None}
                 label = f"{kind.title()} alarm: {', '.join(names)}".removesuffix(": ")
-                x, y = [place[a.period] for a in alarms], 0.97 - len(self.marks_) / 25
+                # One mark serves all the alarms that would lie on it.
+                lines = (place[alarm.period] for alarm in alarms)
+                x = [*{line * 1000 // len(place): line for line in lines}.values()]
+                y = 0.97 - len(self.marks_) / 25
                 style = {"label": as_typed(shorten(label, 45, placeholder=" …"))}
                 style["transform"] = ax.get_xaxis_transform()
                 (self.marks_[kind],) = ax.plot(x, [y] * len(x), mark, **style)

@@ -10,7 +10,7 @@ from sklearn.utils import check_scalar
 from .._arrays.validation import check_fraction, import_optional
 from .._model.description import describe
 from .._typing import Array, Classifier, Data
-from ..metrics._bins import make_bins
+from ..metrics._bins import Bins, make_bins
 from ..metrics._errors import mean_gap
 from ..metrics._forecasts import one_forecast
 from ..metrics._scorers import predict_with_labels
@@ -189,18 +189,22 @@ class ReliabilityDisplay:
         check_fraction(confidence_level, "confidence_level")
         forecast = one_forecast(y_true, y_proba, kind, labels, pos_label, sample_weight)
         bins = make_bins(forecast, n_bins, strategy)
+        display = cls._from_bins(bins, confidence_level, name)
+        return display.plot(ax, min_rows=min_rows, **kwargs)
+
+    @classmethod
+    def _from_bins(cls, bins: Bins, confidence_level: float, name: str | None) -> Self:
         size = np.rint(bins.size).clip(max=_MOST_ROWS)
-        display = cls(
+        return cls(
             prob_pred=bins.proba,
             prob_true=bins.frequency,
             counts=bins.size,
             band=np.array(binom.interval(confidence_level, size, bins.proba)) / size,
             ece=mean_gap(bins),
-            kind=forecast.kind,
-            pos_label=forecast.label,
+            kind=bins.forecast.kind,
+            pos_label=bins.forecast.label,
             name=name,
         )
-        return display.plot(ax, min_rows=min_rows, **kwargs)
 
     @classmethod
     def from_estimator(

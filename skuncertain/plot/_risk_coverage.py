@@ -107,7 +107,11 @@ class RiskCoverageDisplay:
             (self.oracle_,) = ax.plot(*oracle, "--", color=color, lw=1)
         self._mark_review(color, "wrong" if is_error else "missed")
         ax.set(xlabel="Share of rows accepted", ylabel=rate)
-        n_entries = len(ax.legend(loc="upper left", fontsize="small").texts)
+        # As a rule the upper left is empty, but not if the surest rows are often wrong.
+        share, error = self.operating_point or (1, 0)
+        is_taken = share < 0.8 and error > np.mean(ax.get_ylim())
+        place = "best" if is_taken else "upper left"
+        n_entries = len(ax.legend(loc=place, fontsize="small").texts)
         if n_entries > 4:  # a long legend needs room above the curves
             ax.update_datalim([(0, min(self.risk[-1] * (0.7 + 0.1 * n_entries), 1))])
             ax.autoscale_view()

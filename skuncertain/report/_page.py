@@ -3,9 +3,11 @@
 import inspect
 import os
 import re
+from collections import Counter
 from contextlib import suppress
 from datetime import date
 from importlib.resources import files
+from itertools import compress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,22 +17,21 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 
 from .. import plot
-from .._arrays.labels import as_labels, check_label_count, encode, find_columns
-from .._arrays.rows import check_rows, count_rows, sample_rows
+from .._arrays.labels import encode
+from .._arrays.rows import check_rows, sample_rows
 from .._arrays.validation import import_optional
+from .._arrays.values import Vocabulary, fold
 from .._model.description import Description
 from .._model.inspection import describe_fitted
-from .._predict import predict_all, review_measure
-from .._steps.subgroups import By, find_subgroups, subgroups_of
-from .._typing import Array, Data, Estimator
+from .._steps.subgroups import By, find_subgroups
+from .._typing import Data, Estimator
 from .._version import __version__
-from ..metrics._forecasts import one_forecast
+from ..metrics._bins import make_bins
+from ..monitoring._batch import LEAST_PROBA, Batch
 from ..plot._review import promised_rate, review_order
-from ..selective._promises import Outcomes, promises_of
-from ._evidence import FEWEST_ROWS, POOLED, judge, measure, split
+from ..selective._promises import has_class
+from ._evidence import FEWEST_ROWS, POOLED, Sample
 from ._figures import draw
-
-_EPS = np.finfo(float).eps  # the least probability, as in scikit-learn's log loss
 
 
 def to_html(
@@ -41,6 +42,7 @@ def to_html(
     *,
     by: By | None = None,
     monitor: Any = None,
+    groups: Data | None = None,
 ) -> None:
     """Write a self-contained HTML report on a classifier's results on labelled rows.
 
@@ -50,10 +52,13 @@ def to_html(
     ----------
     model : estimator
         A fitted classifier with `predict_proba`, or a pipeline or a search around one.
+        It may be multilabel.
     X : array-like, sparse matrix, frame, dict or Dataset
         Rows that played no part in fitting the model, in any form that it takes.
-    y : array-like of shape (n_samples,)
-        True labels. One that the model does not know counts as an error.
+    y : array-like of shape (n_samples,) or (n_samples, n_labels)
+        True labels. One that the model does not know counts as an error. A missing
+        value marks a row without one. The labels must be a random sample of the
+        accepted rows, and of the others; the two shares may differ.
     path : str or path-like
         The file to write. An existing one is replaced only by a complete page.
     by : str, int or callable, default=None
@@ -63,18 +68,29 @@ def to_html(
     monitor : Monitor, default=None
         A fitted monitor, whose history and alarms are shown. If it watched a model that
         predicts differently, such as one from before a refresh, the page says so.
+    groups : array-like of shape (n_samples,), default=None
+        Each row's group, such as its patient, if only the groups are independent. Each
+        group then counts equally.
     """
     jinja = import_optional("jinja2", extra="report")
     if not (path := Path(path).resolve()).parent.is_dir():
         raise FileNotFoundError(f"The folder {path.parent} does not exist. Create it.")
     if monitor is not None and not hasattr(monitor, "history_"):
         raise TypeError(f"monitor must be a fitted Monitor; got {monitor!r}.")
-    facts = _assess(describe_fitted(model), check_rows(X), as_labels(y), by)
+    if y is None:
+        raise ValueError("A report needs labels, but y is None.")
+    sample = Sample(Batch(model, X := check_rows(X), y, groups))
+    facts = _assess(describe_fitted(model), sample, X, by) | _draw_plots(sample)
+    facts["n_groups"] = None if groups is None else sample.evidence.units.max() + 1
     if monitor is not None and len(monitor.history_["period"]):
         facts["history"] = draw(
             plot.MonitorDisplay.from_monitor, monitor, size=(6.4, 5)
         )
-        facts["watched_another"] = not _predict_alike(model, monitor.model, X)
+        facts["untested"] = list(compress(monitor._before, ~monitor._tested))
+        facts["can_see_harm"], facts["watched_another"] = monitor._tested.any(), True
+        with suppress(Exception):  # the other model may not even take these rows
+            is_alike = monitor._served.predicts_like(model, sample_rows(X, 100))
+            facts["watched_another"] = not is_alike
     source = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     template = jinja.Template(source, autoescape=True, undefined=jinja.StrictUndefined)
     page = template.render(
@@ -86,81 +102,103 @@ def to_html(
         draft.replace(path)
 
 
-def _predict_alike(model: Estimator, other: Estimator, X: Data) -> bool:
-    """Compare two models on a few rows, since a saved monitor holds only a copy."""
-    if model is other:
-        return True
-    rows = sample_rows(check_rows(X), 100)
-    with suppress(Exception):  # the other model may not even take these rows
-        ours, its = (predict_all(m, rows, "margin") for m in (model, other))
-        pairs = [(ours.proba, its.proba), (ours.columns, its.columns)]
-        pairs += [(ours.scores[k], its.scores[k]) for k in {*ours.scores, *its.scores}]
-        return all(np.allclose(*pair, atol=1e-5) for pair in pairs)
-    return False
-
-
-def _assess(model: Description, X: Data, y: Array, by: By | None) -> dict[str, Any]:
+def _assess(model: Description, sample: Sample, X: Data, by: By | None) -> dict:
     """Return all that the page says about the rows, from one round of predictions."""
-    check_label_count(y, count_rows(X))
-    known, of_row = find_subgroups(by, X)
-    names, everyone = [known[i] for i in of_row], np.arange(len(y))
-    classes, labels, proba, order, scores = predict_all(
-        model.model, X, review_measure(model.model), "to_html"
+    batch, (true, *_), weights = sample.batch, sample.rows, sample.evidence.weights
+    everyone = np.arange(batch.n_rows)
+    if batch.is_multilabel:
+        commonest, n_unknown = None, np.int64(0)
+        if batch.label_names is not None and batch.classes.dtype.kind in "iu":
+            batch.classes = batch.label_names  # a bare net knows only their numbers
+    else:
+        counts = np.bincount(np.unique(batch.y, return_inverse=True)[1], weights)
+        commonest, n_unknown = (
+            counts.max() / counts.sum(),
+            np.sum(batch.has_label & (true < 0)),
+        )
+        if n_unknown == batch.has_label.sum():
+            encode(batch.y, batch.classes)  # raises an error that explains the mismatch
+
+    # The model made no promise for a subgroup that it does not know.
+    rows = np.flatnonzero(batch.subgroup_of >= 0)
+    own = sample.split([batch.subgroups[i] for i in batch.subgroup_of[rows]], rows)
+    subgroups = {} if by is None else sample.split(_names(by, X, batch), everyone)
+    is_own = all(
+        k in subgroups and np.array_equal(v, subgroups[k]) for k, v in own.items()
     )
-    forecast = one_forecast(y, proba, "auto", classes, None, None)
-    true = find_columns(y, classes)
-    of_true = np.where(true < 0, 0, proba[everyone, true]).astype(float)
-    seen = Outcomes(true, encode(np.asarray(labels), classes), order, 1 - of_true)
-    columns = {"accuracy": ~seen.wrong, "loss": -np.log(of_true.clip(_EPS, 1))}
-    columns |= {"stated": forecast.proba, "happened": forecast.happened}
-    if "familiar" in scores:
-        columns["unfamiliar"] = ~scores["familiar"]
-
-    review, checks, extra_checks = model.final if model.is_selective else None, [], []
-    marks: dict[Any, dict[str, Any]] = {None: {}}  # each curve's options, by miss_label
-    if review is not None:
-        columns["accepted"] = accepted = scores["accepted"]
-        order = review_order(order, accepted)
-        promises = promises_of(review.max_error, review.max_miss, classes)
-        own = [None] * len(y)
-        if review.by is not None:
-            own = subgroups_of(review.by, model.transform(X))
-        checks = judge(promises, seen, accepted, split(own))
-        if by is not None and names != own:
-            extra_checks = judge(promises, seen, accepted, split(names))
-        missed = [
-            p.label for p in promises if p.name == "max_miss" and p.column in true
-        ]
-        marks = {
-            label: {"accepted": accepted, "max_error": promised_rate(review, label)}
-            for label in [None, *(missed if len(missed) <= 3 else [])]
-        }
-
-    groups = {} if by is None else split(names)
-    curve, rows = plot.RiskCoverageDisplay.from_predictions, (y, labels, order)
-    style: Any = {"strategy": "quantile", "labels": classes, "label": "This model"}
     return {
         "layers": _layers(model),
-        "classes": classes.tolist(),
-        "commonest": np.unique(y, return_counts=True)[1].max() / len(y),
-        "n_unknown": np.sum(true < 0),
-        "n_impossible": np.sum(of_true < _EPS),
+        "warnings": _warnings(model, [k for k in batch.subgroups if k not in own]),
+        "classes": batch.classes.tolist(),
+        "is_multilabel": batch.is_multilabel,
+        "n_rows": batch.n_rows,
+        "commonest": commonest,
+        "n_unknown": n_unknown,
+        "n_impossible": np.sum(batch.has_label & (batch.loss >= -np.log(LEAST_PROBA))),
         "fewest": FEWEST_ROWS,
-        "overall": measure(columns, everyone),
+        "overall": sample.measure(everyone),
+        "by_class": sample.by_class(),
         "by": by,
-        "subgroups": [(k, measure(columns, groups[k])) for k in groups],
+        "subgroups": [(name, sample.measure(rows)) for name, rows in subgroups.items()],
         "pooled": POOLED,
-        "review": review,
-        "checks": checks,
-        "extra_checks": extra_checks,
-        "reliability": draw(
-            plot.ReliabilityDisplay.from_predictions, y, proba, **style
-        ),
-        "curves": [
-            (k, draw(curve, *rows, miss_label=k, label="This model", **marks[k]))
-            for k in marks
-        ],
+        "review": batch.review,
+        "has_promises": bool(batch.promises),
+        "checks": sample.judge(own),
+        "extra_checks": [] if is_own else sample.judge(subgroups),
     }
+
+
+def _names(by: By, X: Data, batch: Batch) -> list[Any]:
+    """Return each row's subgroup, as the model spells it, or else as most rows do."""
+    found, of_row = find_subgroups(by, X)
+    known = Vocabulary(batch.subgroups).find(found)
+    names, usual = list(found), dict[str, str]()
+    for i, _ in Counter(of_row.tolist()).most_common():
+        if isinstance(name := found[i], str):
+            name = usual.setdefault(fold(name), name)
+        is_known = known[i] >= 0 and batch.subgroups != [None]
+        names[i] = batch.subgroups[known[i]] if is_known else name
+    return [names[i] for i in of_row]
+
+
+def _warnings(model: Description, unnamed: list[Any]) -> list[str]:
+    """Return fit's warnings, without the subgroups that the page does not name."""
+    texts = []
+    for wrapper in model.wrappers[::-1]:
+        for text in wrapper._fit_warnings + wrapper._step_warnings:
+            for name in unnamed:
+                text = text.replace(f"the subgroup {name!r}", "a small subgroup")
+            texts.append(text)
+    return list(dict.fromkeys(texts))
+
+
+def _draw_plots(sample: Sample) -> dict[str, Any]:
+    batch, rows, name = sample.batch, sample.rows, "This model"
+    bins = make_bins(sample.forecast(np.arange(batch.n_rows)), 10, "quantile")
+    reliability = plot.ReliabilityDisplay._from_bins(bins, 0.95, None)
+
+    def curve(true: Any, predicted: Any, label: Any = None, **options: Any) -> str:
+        order = rows.uncertainty
+        if batch.review is not None:
+            order = review_order(order, batch.accepted)
+            options["max_error"] = promised_rate(batch.review, label)
+            options["accepted"] = batch.accepted
+        options |= {"sample_weight": sample.evidence.weights, "label": name}
+        return draw(
+            plot.RiskCoverageDisplay.from_predictions, true, predicted, order, **options
+        )
+
+    curves = [(None, curve(rows.wrong, np.zeros_like(rows.wrong)))]
+    missed = [
+        (p.label, has_class(rows.true, p.column), has_class(rows.predicted, p.column))
+        for p in batch.promises
+        if p.name == "max_miss"
+        and has_class(rows.true, p.column)[batch.has_label].any()
+    ]
+    for label, *masks in missed if len(missed) <= 3 else []:
+        true, said = (np.where(mask, str(label), f"not {label}") for mask in masks)
+        curves.append((label, curve(true, said, label, miss_label=str(label))))
+    return {"reliability": draw(reliability.plot, label=name), "curves": curves}
 
 
 def _layers(model: Description) -> list[tuple[str, str, dict[str, str]]]:
@@ -174,7 +212,9 @@ def _layers(model: Description) -> list[tuple[str, str, dict[str, str]]]:
         for name, parameter in inspect.signature(kind).parameters.items():
             value = getattr(step, name, parameter.default)
             is_layer = name == "estimator" and not isinstance(value, list | tuple)
-            if not is_layer and repr(value) != repr(parameter.default):
+            if not (is_layer or name.startswith("_")) and repr(value) != repr(
+                parameter.default
+            ):
                 text = getattr(value, "__name__", repr(value))
                 settings[name] = re.sub(r" at 0x\w+>", ">", text)
         purpose = inspect.cleandoc(kind.__doc__ or "").partition("\n\n")[0]

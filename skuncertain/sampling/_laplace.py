@@ -10,7 +10,7 @@ from sklearn.utils import check_scalar, gen_batches
 from .._arrays.containers import namespace
 from .._arrays.logits import two_columns
 from .._arrays.rows import count_rows, sample_rows
-from .._arrays.validation import check_weights, count_effective_rows
+from .._arrays.validation import check_weights, count_fitted_rows
 from .._base import NESTING_ORDER, BaseWrapper
 from .._fit.trainer import Fitted, Trainer
 from .._model.description import Description
@@ -151,7 +151,7 @@ class LaplaceClassifier(BaseWrapper):
         few = predictor.description.transform(sample_rows(X, 16))
         weights = check_weights(data.weights, count_rows(X))
         if data.weights is not None:
-            weights = weights * (count_effective_rows(weights) / weights.sum())
+            weights = weights * (count_fitted_rows(weights) / weights.sum())
         prior = None if self.prior_precision == "auto" else float(self.prior_precision)
         with seeded(0):  # a net may use random numbers even in evaluation mode
             self._feature_layer = find_feature_layer(net, few, self.layer)

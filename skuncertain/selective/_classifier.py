@@ -25,10 +25,11 @@ from .._steps.chain import Chain
 from .._steps.decisions import Review
 from .._steps.subgroups import By, find_subgroups, subgroup_input, subgroups_of
 from .._typing import Array, Data, Estimator, Measure, MemoryLike, RandomState
-from ..exceptions import DataWarning, UnusedSettingWarning
+from ..exceptions import DataWarning
 from ._costs import cost_matrix
 from ._joint_thresholds import fit_thresholds
-from ._promises import Budget, Outcomes, Promise, Rates, check_rates, promises_of
+from ._promises import Budget, Promise, Rates, check_rates, promises_of
+from ._weighting import weigh
 
 
 class SelectiveClassifier(StepWrapper):
@@ -213,7 +214,7 @@ class SelectiveClassifier(StepWrapper):
             self._read_terms(trainer.expected_classes())
 
     def _need(self) -> Need:
-        return Need(self.cv, promises=self._has_promise)
+        return Need(self.cv, promises=self._has_promise, takes_unlabelled=True)
 
     def _ranks_by(self, model: Description) -> Measure | None:
         """Return the named measure that alone orders the rows, if there is one."""
@@ -242,19 +243,19 @@ class SelectiveClassifier(StepWrapper):
         chain = self._review(outputs.chain, np.inf)
         if task is None:
             reducers = score_named("decision"), score_named("review"), _doubt
-            found = chain.collect(data.X, *reducers)
-            outcomes = Outcomes(_true_columns(data.y, classes), *found)
+            predicted, *scores = chain.collect(data.X, *reducers)
+            true = _true_columns(data, predicted, classes)
+            found = [true, predicted, true != predicted, *scores]
             counts: Array = np.ones(len(data), bool)
             predictions: Array = np.arange(len(classes))
         else:
-            outcomes, counts = self._judge_rows(chain, data.X, data.y, task)
+            *found, counts = self._judge_rows(chain, data.X, data.y, task)
             # A prediction for each threshold: each label absent in turn, then none.
-            predictions = 1 - np.eye(outcomes.true.shape[1] + 1)[:, :-1]
-        counts &= self._is_counted(data, rng)
-        if self.max_error is not None or not self._has_promise:
-            counts &= _match_shares(model, data.y, rng)
+            predictions = 1 - np.eye(found[0].shape[1] + 1)[:, :-1]
         if self._has_promise:
             outputs.refuse_training_rows(model)
+        outcomes = weigh(found, data, model, self._has_promise)
+        counts &= check_weights(data.weights, len(data)) > 0
         parts = {
             name: outcomes.take(counts & (of_row == i))
             for i, name in enumerate(subgroups)
@@ -270,21 +271,6 @@ class SelectiveClassifier(StepWrapper):
         by_subgroup = dict(zip(subgroups, each, strict=True))
         self.threshold_: Any = each[0] if self.by is None else by_subgroup
 
-    def _is_counted(self, data: FitData, rng: np.random.RandomState) -> Array:
-        """Tell which rows set the threshold. A promise needs independent ones."""
-        weights = check_weights(data.weights, len(data))
-        if np.ptp(weights[weights > 0]):
-            warn(
-                UnusedSettingWarning,
-                "The threshold does not take sample_weight: it counts every row once, "
-                "unless its weight is 0.",
-            )
-        if not self._has_promise:
-            return weights > 0
-        if data.groups is None:
-            return (weights > 0) & data.is_evidence()
-        return (weights > 0) & np.isin(np.arange(len(data)), data.one_per_unit(rng))
-
     def _find_subgroups(self, outputs: Outputs) -> tuple[list[Any], Array]:
         """Return the subgroups worth naming, and each held-out row's index or -1."""
         if self.by is None:
@@ -297,9 +283,7 @@ class SelectiveClassifier(StepWrapper):
         names = subgroups_of(self.by, outputs.data.X)
         return known, np.array([positions.get(name, -1) for name in names])
 
-    def _judge_rows(
-        self, chain: Chain, X: Data, y: Array, task: Task
-    ) -> tuple[Outcomes, Array]:
+    def _judge_rows(self, chain: Chain, X: Data, y: Array, task: Task) -> list[Array]:
         """Return what the model did with many answers, and which rows have a label."""
         n_labels = 0 if task.labels is None else len(task.labels)
 
@@ -321,7 +305,7 @@ class SelectiveClassifier(StepWrapper):
         )
         doubts *= self.max_wrong_share == 0  # they assume that no answer may be wrong
         is_wrong = share > self.max_wrong_share + 1e-12
-        return Outcomes(labels(y), predicted, uncertainty, doubts, is_wrong), share >= 0
+        return [labels(y), predicted, is_wrong, uncertainty, doubts, share >= 0]
 
     def _read_terms(
         self, classes: Array, task: Task | None = None
@@ -377,26 +361,11 @@ def _doubt(block: Block) -> Array:
     return 1 - pick(block.scores[UNTUNED](), block.decision)
 
 
-def _match_shares(model: Description, y: Array, rng: np.random.RandomState) -> Array:
-    """Choose rows whose classes have the shares that the model expects, if it shifts.
-
-    A budget and max_error hold only under the shares of the rows that set them.
-    """
-    shift = next((w for w in model.wrappers if w._shifts_priors), None)
-    if shift is not None and not np.array_equal(shift.priors_, shift.source_priors_):
-        columns = find_columns(y, shift.classes_)
-        counts = np.bincount(columns[columns >= 0], minlength=len(shift.classes_))
-        shares = counts / len(y)
-        standard_error = np.sqrt(np.maximum(shares, shift.priors_) / len(y))
-        if (np.abs(shares - shift.priors_) > 2 * standard_error + 0.01).any():
-            ratios = (shift.priors_ / np.maximum(counts, 1))[columns]
-            return rng.uniform(0, ratios.max(), len(y)) <= ratios
-    return np.ones(len(y), bool)
-
-
-def _true_columns(y: Array, classes: Array) -> Array:
+def _true_columns(data: FitData, predicted: Array, classes: Array) -> Array:
     """Return each label's index in `classes`, or -1 (always an error) if unknown."""
-    refuse_padding(y, classes)
+    if data.has_label is not None and not data.has_label.any():
+        return predicted
+    refuse_padding(y := data.y, classes)
     columns = find_columns(y, classes)
     if columns.max() < 0:
         return encode(y, classes)  # raises an error that explains the mismatch

@@ -40,11 +40,19 @@ def fit_thresholds(
         for promise, classes in zip(promises, applies, strict=True):
             asked = promise.name, promise.label, subgroup, promise.limit
             highest = float(thresholds[classes].max())
-            records.append((*asked, *promise.count(rows, accepted), highest))
+            counts = (_count(rows, case) for case in promise.cases(rows, accepted))
+            records.append((*asked, *counts, highest))
     if failures:
         more = " evidence_ lists the rest." if len(failures) > _MOST_NAMED else ""
         warn(SampleSizeWarning, " ".join(failures[:_MOST_NAMED]) + more)
     return table, {name: [r[i] for r in records] for i, name in enumerate(_EVIDENCE)}
+
+
+def _count(rows: Outcomes, case: Array) -> float:
+    """Count rows by their weights, such that the heaviest unit would count 1."""
+    evidence = rows.across_classes
+    count = float(evidence.weights @ case / evidence.bound)
+    return round(count) if np.isclose(count, np.rint(count), 1e-12) else count
 
 
 def _fit_threshold(
@@ -54,9 +62,9 @@ def _fit_threshold(
     if not isinstance(promise, Budget):
         if (threshold := promise.threshold(rows, terms)) > -np.inf:
             return threshold, None
-    elif not where or len(rows.true) >= promise.fewest_rows:
+    elif not where or np.count_nonzero(rows.evidence.weights) >= promise.fewest_rows:
         threshold = promise.threshold(rows, terms)
-        return threshold, _check_budget(promise, rows.uncertainty, threshold, where)
+        return threshold, _check_budget(promise, rows, threshold, where)
     which = "" if promise.column is None else " with a prediction that it constrains"
     return -np.inf, (
         f"No threshold is shown to keep {promise}{where}, so no row is accepted"
@@ -65,14 +73,14 @@ def _fit_threshold(
 
 
 def _check_budget(
-    budget: Promise, uncertainty: Array, threshold: float, where: str
+    budget: Promise, rows: Outcomes, threshold: float, where: str
 ) -> str | None:
-    unfamiliar = uncertainty == np.inf
-    reviewed = np.mean((uncertainty > threshold) | unfamiliar)
-    if abs(reviewed - budget.limit) <= 0.05 + 1 / len(uncertainty):
+    unfamiliar, weights = rows.uncertainty == np.inf, rows.across_classes.weights
+    reviewed = np.average((rows.uncertainty > threshold) | unfamiliar, weights=weights)
+    if abs(reviewed - budget.limit) <= 0.05 + weights.max() / weights.sum():
         return None
     cause, remedy = "have the same uncertainty", "Use a measure with fewer ties."
-    if unfamiliar.mean() > budget.limit:
+    if np.average(unfamiliar, weights=weights) > budget.limit:
         cause, remedy = "are unfamiliar", "Fit the whole model on rows like these."
     return (
         f"Many rows {cause}{where}, so the closest to {budget} is {reviewed:.0%} of "

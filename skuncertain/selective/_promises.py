@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from .._arrays.evidence import Evidence
 from .._arrays.labels import columns_named
 from .._arrays.validation import check_fraction
 from .._typing import Array
@@ -23,25 +24,31 @@ Rates = float | Mapping[Any, float]
 
 
 class Outcomes(NamedTuple):
-    """What the model did with the held-out rows of one subgroup."""
+    """What the model did with some rows, and what each row counts for."""
 
-    true: Array  # class indices; -1 for a label that the model lacks
+    # Class indices, with -1 for a label that the model lacks. With many answers a row,
+    # there is a 0/1 column for each label, and none for tokens or pixels.
+    true: Array
     predicted: Array
+    wrong: Array  # with many answers, whether too many of them are wrong
     uncertainty: Array
     doubt: Array  # the model's own chance of being wrong
-    # With many answers a row, whether too many of them are wrong. `true` and
-    # `predicted` then have a 0/1 column for each label, and none for tokens or pixels.
-    is_wrong: Array | None = None
-
-    @property
-    def wrong(self) -> Array:
-        return self.true != self.predicted if self.is_wrong is None else self.is_wrong
+    evidence: Evidence
+    # A further weight that depends on the true class alone, so no miss rate needs it.
+    class_weights: Array
 
     def take(self, rows: Array) -> "Outcomes":
-        return Outcomes(*(values[rows] for values in self if values is not None))
+        fields: Any = (v.take(rows) if v is self.evidence else v[rows] for v in self)
+        return Outcomes(*fields)
+
+    @property
+    def across_classes(self) -> Evidence:
+        units, weights, bounds = self.evidence
+        heaviest = self.class_weights.max(initial=0)
+        return Evidence(units, weights * self.class_weights, bounds * heaviest)
 
 
-def _has(labels: Array, column: int | None) -> Array:
+def has_class(labels: Array, column: int | None) -> Array:
     return labels == column if labels.ndim == 1 else labels[:, column] == 1
 
 
@@ -73,10 +80,10 @@ class Promise(ABC):
             return np.full(len(predicted), True)
         return predicted == self.column
 
-    def count(self, rows: Outcomes, accepted: Array) -> tuple[int, int]:
-        """Return the denominator and the numerator of its rate."""
+    def cases(self, rows: Outcomes, accepted: Array) -> tuple[Array, Array]:
+        """Tell which rows its rate counts, and which of those fail."""
         counted = accepted & self.constrains(rows.predicted)
-        return int(counted.sum()), int(rows.wrong[counted].sum())
+        return counted, counted * rows.wrong
 
     @abstractmethod
     def threshold(self, rows: Outcomes, terms: Terms) -> float:
@@ -91,7 +98,9 @@ class Budget(Promise):
     name = "review_fraction"
 
     def threshold(self, rows: Outcomes, terms: Terms) -> float:
-        return threshold_for_budget(rows.uncertainty, self.limit)
+        return threshold_for_budget(
+            rows.uncertainty, rows.across_classes.weights, self.limit
+        )
 
     @property
     def fewest_rows(self) -> int:
@@ -99,17 +108,23 @@ class Budget(Promise):
         return math.ceil(1 / min(self.limit, 1 - self.limit) - 1e-9)
 
     def advice(self, rows: Outcomes, terms: Terms) -> str:
-        return _it_takes(self.fewest_rows, len(rows.true))
+        return _it_takes(self.fewest_rows, rows.evidence)
 
 
 class MaxError(Promise):
     name = "max_error"
 
+    def _rows(self, rows: Outcomes) -> Outcomes:
+        # Weigh first: the heaviest class counts even if none of it is predicted so.
+        rows = rows._replace(evidence=rows.across_classes)
+        return rows.take(self.constrains(rows.predicted))
+
     def threshold(self, rows: Outcomes, terms: Terms) -> float:
-        rows = rows.take(self.constrains(rows.predicted))
+        rows = self._rows(rows)
         return threshold_for_errors(
             rows.uncertainty,
             rows.wrong,
+            rows.evidence,
             self.limit,
             terms.risk,
             terms.rng,
@@ -120,13 +135,14 @@ class MaxError(Promise):
     def advice(self, rows: Outcomes, terms: Terms) -> str:
         if terms.at_most == -np.inf:
             return "It cannot accept more than max_miss does, so fix max_miss first."
-        rows = rows.take(self.constrains(rows.predicted))
+        rows = self._rows(rows)
         allowed = np.where(rows.uncertainty <= terms.at_most, rows.uncertainty, np.inf)
-        needed = rows_for_errors(allowed, rows.wrong, self.limit, terms.risk)
+        weights = rows.evidence.weights / rows.evidence.bound
+        needed = rows_for_errors(allowed, rows.wrong, weights, self.limit, terms.risk)
         if needed is None:
             return "Every threshold gives too many errors: raise max_error."
         which = "" if self.column is None else " with that prediction"
-        shortage = _it_takes(needed, len(rows.true), which)
+        shortage = _it_takes(needed, rows.evidence, which)
         return f"{shortage} Add rows, or raise max_error."
 
 
@@ -134,24 +150,38 @@ class MaxMiss(Promise):
     name = "max_miss"
 
     def constrains(self, predicted: Array) -> Array:
-        return ~_has(predicted, self.column)
+        return ~has_class(predicted, self.column)
 
-    def count(self, rows: Outcomes, accepted: Array) -> tuple[int, int]:
-        counted, missed = _has(rows.true, self.column), self.constrains(rows.predicted)
-        return int(counted.sum()), int((missed & accepted)[counted].sum())
+    def cases(self, rows: Outcomes, accepted: Array) -> tuple[Array, Array]:
+        counted = has_class(rows.true, self.column)
+        return counted, counted & accepted & self.constrains(rows.predicted)
+
+    def _rows(self, rows: Outcomes) -> Outcomes:
+        # Any row might have been of the class, so the heaviest of all is the bound.
+        bounds = np.full(len(rows.true), rows.evidence.bound)
+        rows = rows._replace(evidence=rows.evidence._replace(bounds=bounds))
+        return rows.take(has_class(rows.true, self.column))
 
     def threshold(self, rows: Outcomes, terms: Terms) -> float:
-        rows = rows.take(_has(rows.true, self.column))
-        missed = rows.uncertainty[self.constrains(rows.predicted)]
-        return threshold_for_misses(missed, len(rows.true), self.limit, terms.risk)
+        rows = self._rows(rows)
+        missed_at = np.where(self.constrains(rows.predicted), rows.uncertainty, np.inf)
+        return threshold_for_misses(missed_at, rows.evidence, self.limit, terms.risk)
 
     def advice(self, rows: Outcomes, terms: Terms) -> str:
-        found = int(np.sum(_has(rows.true, self.column)))
-        return _it_takes(fewest_rows(self.limit, terms.risk), found, " of that class")
+        needed = fewest_rows(self.limit, terms.risk)
+        return _it_takes(needed, self._rows(rows).evidence, " of that class")
 
 
-def _it_takes(needed: int, found: int, which: str = "") -> str:
-    return f"It would take about {needed} held-out rows{which}, and there are {found}."
+def _it_takes(needed: int, evidence: Evidence, which: str = "") -> str:
+    found = np.count_nonzero(evidence.weights)
+    worth = round(evidence.weights.sum() / evidence.bound)
+    less = (
+        f", which count as {worth} given their groups or weights"
+        if worth < found
+        else ""
+    )
+    have = f"there are {found}{less}"
+    return f"It would take about {needed} held-out rows{which}, and {have}."
 
 
 def check_rates(rates: Rates | None, name: str) -> None:

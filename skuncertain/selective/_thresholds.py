@@ -2,14 +2,14 @@
 
 A promise about errors uses Learn then Test (Angelopoulos et al., 2025). Each threshold
 t has the hypothesis "the true error of rows with uncertainty <= t is above the limit",
-and an exact binomial test. Thresholds are tested upwards from a few starts, each with
+and the test of `Evidence`. Thresholds are tested upwards from a few starts, each with
 a share of the allowed chance of failure. A run of tests stops at its first failure, and
 a run that reaches the next start adds its share to that start's. This is the fallback
 procedure. It bounds the chance of any false rejection, so any threshold whose
 hypothesis is rejected may be chosen.
 
 The hypotheses and their order must not depend on the rows that test them. So every
-number is a candidate threshold, and a few rows are set aside to place the starts.
+number is a candidate threshold, and a few units are set aside to place the starts.
 
 Misses only grow with the threshold, so a promise about them sets no rows aside: its
 threshold is an order statistic.
@@ -20,8 +20,9 @@ Throughout, an infinite uncertainty marks a row that is never accepted.
 import math
 
 import numpy as np
-from scipy.special import bdtr, rel_entr
+from scipy.special import rel_entr
 
+from .._arrays.evidence import Evidence
 from .._typing import Array
 
 _N_STARTS = 3
@@ -32,28 +33,34 @@ _ROUNDING = 1e-5
 _NEAR_THRESHOLD = 1e-3
 
 
-def threshold_for_budget(uncertainty: Array, review_fraction: float) -> float:
-    """Return the threshold that sends the closest share of the rows to review."""
-    values = np.sort(uncertainty[uncertainty < np.inf])
+def threshold_for_budget(
+    uncertainty: Array, weights: Array, review_fraction: float
+) -> float:
+    """Return the threshold that sends the closest share of the weight to review."""
+    order = np.argsort(uncertainty)[: np.sum(uncertainty < np.inf)]
+    values, below = uncertainty[order], np.append(0, np.cumsum(weights[order]))
     cuts = 1 + np.flatnonzero(_is_safe(values, values[:-1], values[1:]))
-    accepted = np.concatenate([[0], cuts, [len(values)]])
+    accepted = below[np.concatenate([[0], cuts, [len(values)]])]
     thresholds = [-np.inf, *(values[cuts - 1] + values[cuts]) / 2, np.inf]
-    misses = np.abs(1 - accepted / len(uncertainty) - review_fraction)
+    misses = np.abs(1 - accepted / weights.sum() - review_fraction)
     return float(thresholds[misses.argmin()])
 
 
 def threshold_for_misses(
-    missed: Array, n_rows: int, limit: float, risk: float
+    missed_at: Array, evidence: Evidence, limit: float, risk: float
 ) -> float:
     """Return the highest threshold that is shown to miss at most `limit` of a class.
 
-    The class has `n_rows` rows, and `missed` holds the uncertainty of those that are
-    predicted as another class. `risk` is the allowed chance that the promise fails.
+    Each row of the class is missed from the threshold `missed_at` on. `risk` is the
+    allowed chance that the promise fails.
     """
-    n_allowed = np.sum(bdtr(np.arange(n_rows), n_rows, limit) <= risk) - 1
-    if n_allowed < 0:
+    order, n_rows = np.argsort(missed_at), len(missed_at)
+    # Every row gains the limit, and then each in turn is missed.
+    gains = np.repeat([limit, -1], n_rows)
+    pvalues = evidence.running_pvalues(np.tile(order, 2), gains, limit)[n_rows:]
+    if pvalues[0] > risk:
         return -np.inf
-    first_too_many = np.append(np.sort(missed), np.inf)[min(n_allowed, len(missed))]
+    first_too_many = missed_at[order[np.argmax(pvalues > risk) - 1]]
     if first_too_many == np.inf:
         return np.inf
     return float(first_too_many - max(_ROUNDING * abs(first_too_many), 1e-300))
@@ -62,6 +69,7 @@ def threshold_for_misses(
 def threshold_for_errors(
     uncertainty: Array,
     wrong: Array,
+    evidence: Evidence,
     limit: float,
     risk: float,
     rng: np.random.RandomState,
@@ -73,24 +81,25 @@ def threshold_for_errors(
 
     `expected` is the model's own chance that each row is wrong.
     """
-    rows = rng.permutation(len(wrong))
-    rows = rows[uncertainty[rows] < np.inf]
-    if len(rows) < 2:
+    units, weights = evidence.units, evidence.weights
+    rows = np.flatnonzero((uncertainty < np.inf) & (weights > 0))
+    drawn = rng.permutation(units.max(initial=-1) + 1)
+    if len(drawn := drawn[np.isin(drawn, units[rows])]) < 2:
         return -np.inf
-    pilot, rows = (
-        part[np.argsort(uncertainty[part])]
-        for part in np.split(rows, [math.isqrt(len(rows))])
-    )
-    values, errors = uncertainty[rows], np.append(0, np.cumsum(wrong[rows]))
-    hint = None if expected is None else expected[pilot]
-    shares = _place_starts(hint, len(rows), limit, risk)
-    starts = np.quantile(uncertainty[pilot], shares)
+    rows = rows[np.argsort(uncertainty[rows])]
+    is_pilot = np.isin(units[rows], drawn[: math.isqrt(len(drawn))])
+    pilot, rows = rows[is_pilot], rows[~is_pilot]
+    hint = np.zeros(len(pilot)) if expected is None else expected[pilot]
+    n_rows = weights[rows].sum() / evidence.bound
+    shares = _place_starts(hint, weights[pilot], n_rows, limit, risk)
+    below = np.cumsum(weights[pilot]) - weights[pilot]
+    starts = np.interp(shares * below[-1], below, uncertainty[pilot])
 
     # All thresholds from one edge up to the next accept the same rows.
-    edges = np.union1d(values, starts)
+    edges = np.union1d(values := uncertainty[rows], starts)
     ends = np.append(edges[1:], np.inf)
-    accepted = np.searchsorted(values, edges, side="right")
-    pvalues = bdtr(errors[accepted], accepted, limit)
+    pvalues = evidence.running_pvalues(rows, limit - wrong[rows], limit)
+    pvalues = pvalues[np.searchsorted(values, edges, side="right")]
     rejected = _fall_back(pvalues, np.searchsorted(edges, starts), risk / len(starts))
 
     # Skip thresholds that rounding could move to a hypothesis that was not rejected.
@@ -103,26 +112,29 @@ def threshold_for_errors(
 
 
 def _place_starts(
-    expected: Array | None, n_rows: int, limit: float, risk: float
+    expected: Array, weights: Array, n_rows: float, limit: float, risk: float
 ) -> Array:
     """Return the shares of rows at which runs of tests start.
 
-    Usually several starts are spread out. If the model expects even its surest rows to
-    be wrong often, the tests have little power. One start then gets all of `risk`, near
-    the share at which the model expects the strongest evidence.
+    Usually several starts are spread out. The tests have little power if the rows are
+    few, or if the model expects even its surest rows to be wrong often. One start then
+    gets all of `risk`, near the share at which the model expects the most evidence.
     """
 
     def earliest(risk: float) -> float:
         return min(_SPARE * fewest_rows(limit, risk) / n_rows, 1)
 
-    if expected is not None:
-        counts = np.arange(1, len(expected) + 1)
-        shares, rates = counts / (len(counts) + 1), np.cumsum(expected) / counts
-        evidence = (limit - rates) * np.sqrt(shares * n_rows / (limit * (1 - limit)))
-        best = 0.9 * shares[evidence.argmax()]  # to start early is the safer mistake
-        is_noisy = rates[len(rates) // 4] > limit / 5
-        if is_noisy and 0.5 < evidence.max() < 5 and best > 2 * earliest(risk):
-            return np.array([best])
+    counts = np.cumsum(weights := weights / weights.mean())
+    shares, rates = counts / (len(counts) + 1), np.cumsum(weights * expected) / counts
+    if (least := min(fewest_rows(limit, risk) / n_rows, 1)) > 0.1:
+        best = 0.9 * shares[np.argmax((limit - rates) * shares)]
+        # The model may be too sure of itself, so never start late.
+        return np.array([min(max(best, 1.2 * least), least**0.45)])
+    evidence = (limit - rates) * np.sqrt(shares * n_rows / (limit * (1 - limit)))
+    best = 0.9 * shares[evidence.argmax()]  # to start early is the safer mistake
+    is_noisy = rates[len(rates) // 4] > limit / 5
+    if is_noisy and 0.5 < evidence.max() < 5 and best > 2 * earliest(risk):
+        return np.array([best])
     return np.geomspace(earliest(risk / _N_STARTS), 1, _N_STARTS + 1)[:-1]
 
 
@@ -132,19 +144,21 @@ def fewest_rows(limit: float, risk: float) -> int:
 
 
 def rows_for_errors(
-    uncertainty: Array, wrong: Array, limit: float, risk: float
+    uncertainty: Array, wrong: Array, weights: Array, limit: float, risk: float
 ) -> int | None:
     """Estimate how many held-out rows the promise needs, or None if none would do.
 
     The estimate is the Chernoff bound at the observed error rates.
     """
-    level, n_rows = risk / _N_STARTS, len(wrong)
-    order = np.argsort(uncertainty)[: np.sum(uncertainty < np.inf)]
-    accepted = np.searchsorted(uncertainty[order], uncertainty[order], side="right")
-    rate = np.cumsum(wrong[order])[accepted - 1] / accepted
+    level, n_rows = risk / _N_STARTS, weights.sum()
+    order = np.argsort(uncertainty)
+    order = order[((uncertainty < np.inf) & (weights > 0))[order]]
+    last = np.searchsorted(uncertainty[order], uncertainty[order], side="right") - 1
+    accepted = np.cumsum(weights[order])[last]
+    rate = np.cumsum((weights * wrong)[order])[last] / accepted
     if not (hopeful := rate < limit).any():
         fewest = fewest_rows(limit, level)
-        is_too_few_to_tell = n_rows < fewest and wrong.sum() < 3
+        is_too_few_to_tell = n_rows < fewest and weights @ wrong < 3
         return math.ceil(_SPARE * fewest) if is_too_few_to_tell else None
     rate, accepted = rate[hopeful], accepted[hopeful]
     divergence = rel_entr(rate, limit) + rel_entr(1 - rate, 1 - limit)

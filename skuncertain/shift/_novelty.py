@@ -5,6 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from .._arrays.evidence import Evidence
 from .._arrays.labels import distinct, encode
 from .._arrays.rows import take_rows
 from .._arrays.validation import FEWEST_STORED, check_fraction
@@ -160,7 +161,7 @@ class NoveltyAwareClassifier(StepWrapper):
         self.threshold_ = np.inf
         if len(held):
             (novelty,) = outputs.after(self).collect(score_named("novelty"))
-            novelty = novelty[held.one_per_unit(rng)]
+            novelty = novelty[Evidence.of(len(held), held.units).one_per_unit(rng)]
         unit = "rows" if len(novelty) == len(held) else "distinct rows"
         unit = unit if held.groups is None else "groups"
         self.threshold_ = self._conformal_threshold(novelty, unit)

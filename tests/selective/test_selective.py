@@ -17,6 +17,7 @@ from skuncertain import (
     TemperatureCalibratedClassifier,
     predict_frame,
 )
+from skuncertain._arrays.evidence import Evidence
 from skuncertain.metrics import aurc, neg_aurc_scorer
 from skuncertain.selective._thresholds import _fall_back, threshold_for_errors
 from tests import toys
@@ -77,7 +78,10 @@ def test_promise_holds_with_ties_and_any_shape_of_risk(risk, n_values):
         uncertainty = rng.choice(values, 1000)
         wrong = rng.random_sample(1000) < chance(uncertainty)
         accepted = values[
-            values <= threshold_for_errors(uncertainty, wrong, 0.05, 0.2, rng)
+            values
+            <= threshold_for_errors(
+                uncertainty, wrong, Evidence.of(1000), 0.05, 0.2, rng
+            )
         ]
         broken += chance(accepted).sum() > 0.05 * len(accepted)
         shares.append(len(accepted) / n_values)
@@ -93,7 +97,11 @@ def test_a_run_that_reaches_the_next_start_hands_on_its_level():
 def test_rounding_cannot_carry_a_tie_over_the_threshold():
     uncertainty = np.repeat([0.1, 0.2], 500) * (1 + 1e-7 * RNG(0).rand(1000))
     wrong = (np.arange(1000) >= 500) & (np.arange(1000) % 2 == 0)
-    assert 0.11 < threshold_for_errors(uncertainty, wrong, 0.05, 0.1, RNG(0)) < 0.19
+    assert (
+        0.11
+        < threshold_for_errors(uncertainty, wrong, Evidence.of(1000), 0.05, 0.1, RNG(0))
+        < 0.19
+    )
 
 
 def test_the_advised_number_of_rows_is_enough():

@@ -193,7 +193,8 @@ def _refuse_amounts(column: Array, name: object) -> None:
     plain = set(filter(_PLAIN.fullmatch, words))
     is_varied = len(plain) > max(20, len(sample) / 2) and len(set(map(len, plain))) > 1
     is_quantity = is_varied and (plain != words or any("." in word for word in plain))
-    if len(amounts) > 0.9 * len(words) and (len(marked) > 20 or is_quantity):
+    is_quantity |= len(marked) > max(20, len(sample) / 10)  # unlike a few set doses
+    if len(amounts) > 0.9 * len(words) and is_quantity:
         example = max(sorted(marked or plain), key=len)
         raise ValueError(
             f"The column {name!r} holds numbers as text, such as {example!r}. "
