@@ -77,7 +77,8 @@ class FitData:
         # A copy has its original's label, and these often do not. So they may be equal
         # by chance, and each keeps its weight, although they need not be independent.
         rows = Evidence.of(len(self)).weighted(weights, has_label)
-        return Evidence(units, rows.weights, rows.bounds * sizes[units].mean())
+        sizes = sizes[units].clip(max=sizes[units].mean())  # not a rare, large one
+        return Evidence(units, rows.weights, rows.bounds * sizes)
 
     def _known_sampling(self) -> Array:
         assert self.sampling is not None

@@ -170,7 +170,7 @@ def _are_long_codes(column: Array, types: set[type]) -> bool:
     return are_whole and bool((np.abs(_read_numbers(column)) > 2**53).any())
 
 
-def _width(X: Data) -> int:
+def table_width(X: Data) -> int:
     """Return the number of columns, or 0 if X is not a table."""
     shape: Any = getattr(X, "shape", ())
     if isinstance(X, list | tuple) and isinstance(X[0], list | tuple | np.ndarray):
@@ -197,7 +197,7 @@ class ColumnBins:
     """Counts the rows of a table in the bins of each column."""
 
     def __init__(self, X: Any, chosen: Any = None) -> None:
-        self.width, names = _width(X), column_names(X)
+        self.width, names = table_width(X), column_names(X)
         self.positions = list(range(self.width))
         if chosen is not None:
             self.positions = _find_columns(chosen, names, self.width)
@@ -218,11 +218,11 @@ class ColumnBins:
     def count(self, X: Data) -> list[Array]:
         if not self.bins:
             return []
-        if self.width == _width(X) or (self.names and column_names(X)):
+        if self.width == table_width(X) or (self.names and column_names(X)):
             return [self.bins[i].count(c) for i, c in enumerate(self._columns(X))]
         warn(  # not an error, since the model may take sequences of any length
             DataWarning,
-            f"X has {_width(X)} columns and the reference had {self.width}, so columns "
+            f"X has {table_width(X)} columns and the reference had {self.width}, so columns "
             "are not compared in this batch. Pass the same columns as in fit.",
         )
         return [np.zeros_like(counts) for counts in self.reference]

@@ -3,13 +3,16 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 
+from .._arrays import columns
 from .._arrays.copies import row_keys
 from .._arrays.rows import count_rows, spread_rows, take_rows
 from .._arrays.sketch import RowSketch
 from .._arrays.validation import check_groups
 from .._arrays.values import as_text
 from .._typing import Array, Data
+from ._bins import table_width
 
 _MOST_ROWS = 2**12  # that are sketched
 
@@ -56,7 +59,7 @@ class Deliveries(NamedTuple):
     @classmethod
     def of(cls, X: Data) -> "Deliveries":
         few = spread_rows(n_rows := count_rows(X), _MOST_ROWS)
-        counts = np.unique(row_keys(take_rows(X, few)), return_counts=True)[1]
+        counts = np.unique(_keys(X, few), return_counts=True)[1]
         return cls(n_rows, counts[counts > 1].sum() * n_rows / len(few) ** 2)
 
     def receive(self, X: Data, true: Array, rows: Array) -> tuple["Deliveries", str]:
@@ -64,8 +67,10 @@ class Deliveries(NamedTuple):
 
         "all" means that they include the earlier ones, and so take their place.
         """
-        keys = row_keys(take_rows(X, rows))
-        checksum = int(row_keys(np.append(keys, true[rows])[None])[0] % 2**32)
+        keys = _keys(X, rows)
+        checksum = int(
+            row_keys(np.append(keys, true[rows].astype(int))[None])[0] % 2**32
+        )
         is_distinct = self.repeats < 0.1
         if checksum in self.checksums and (self.repeats < 0.01 or len(rows) >= 20):
             return self, "known"
@@ -84,3 +89,17 @@ class Deliveries(NamedTuple):
                 )
             sketch = sketch | self.sketch
         return self._replace(sketch=sketch, checksums=checksums), kind
+
+
+def _keys(X: Data, rows: Array) -> Array:
+    """Hash some rows. Those of a table get the same hashes in any container."""
+    if sparse.issparse(X := take_rows(X, rows)) or not table_width(X):
+        return row_keys(X)
+    return row_keys(dict(enumerate(map(_as_plain, columns.split_columns(X)))))
+
+
+def _as_plain(column: Array) -> Array:
+    if columns.are_numbers(columns.types_in(column)):
+        with np.errstate(over="ignore"):
+            return columns.as_numbers(column).astype(np.float32)
+    return columns.as_words(column)

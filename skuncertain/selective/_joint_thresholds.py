@@ -49,9 +49,10 @@ def fit_thresholds(
 
 
 def _count(rows: Outcomes, case: Array) -> float:
-    """Count rows by their weights, such that the heaviest unit would count 1."""
+    """Count rows. If they have weights, the heaviest unit counts 1."""
     evidence = rows.across_classes
-    count = float(evidence.weights @ case / evidence.bound)
+    heaviest = 1 if (evidence.weights == 1).all() else evidence.bound
+    count = float(evidence.weights @ case / heaviest)
     return round(count) if np.isclose(count, np.rint(count), 1e-12) else count
 
 

@@ -8,6 +8,7 @@ from skuncertain._arrays.validation import (
     check_groups,
     check_weights,
     count_effective_rows,
+    count_fitted_rows,
 )
 
 IDS = [2**60 + 1, 2**60, 2**60 + 1]
@@ -65,7 +66,8 @@ def test_bad_weights_are_refused(weights, message):
         check_weights(weights, 2)
 
 
-def test_whole_weights_count_rows_and_others_follow_kish():
-    assert count_effective_rows(np.array([1.0, 3, 0])) == 4
-    for scale in (1e-200, 0.1, 100.1):
+def test_only_a_fit_takes_small_whole_weights_for_repeats():
+    assert count_fitted_rows(np.array([1.0, 3, 0])) == 4
+    assert count_fitted_rows(np.array([500.0, 1500])) == pytest.approx(16 / 10)
+    for scale in (1e-200, 0.1, 1, 100.1):
         assert count_effective_rows(scale * np.array([1, 3])) == pytest.approx(16 / 10)

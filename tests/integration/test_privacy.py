@@ -104,7 +104,7 @@ def test_a_report_pools_small_subgroups_everywhere(tmp_path):
         FrozenEstimator(PLAIN), max_miss={0: 0.3}, by="town"
     )
     rows = X.assign(
-        town=["Thorpe"] + ["Leeds"] * 1100 + ["York"] * 99,
+        town=["Thorpe"] + ["Leeds"] * 1198 + ["York"],
         ward=["Thorpe"] + ["n", "s", "s"] * 399 + ["s"] * 2,
     )
     report.to_html(review.fit(X, y), rows, y, tmp_path / "page.html", by="ward")

@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 import pytest
 from scipy.special import expit, logit
-from scipy.stats import beta, binom
+from scipy.stats import beta, binom, norm
 
 from skuncertain import metrics
 from skuncertain.metrics import calibration_error_interval, calibration_test
@@ -66,14 +66,73 @@ def test_interval_without_a_single_miss():
     assert high == pytest.approx(1 - 0.025 ** (1 / 20), abs=0.02)  # Clopper-Pearson
 
 
-def test_interval_treats_weights_as_repeats():
+@pytest.mark.parametrize("scale", [1e-9, 500, 1e14])
+def test_weights_add_no_evidence(scale):
     y, proba = next(samples("overconfident", 1))
     counts = np.arange(len(y)) % 4
-    weighted = calibration_error_interval(y, proba, sample_weight=counts)
-    repeated = calibration_error_interval(y.repeat(counts), proba.repeat(counts))
-    assert weighted == pytest.approx(repeated)
-    huge = calibration_error_interval([1, 0], [0.9, 0.9], sample_weight=[3e14, 1e14])
-    assert huge == pytest.approx((0.15, 0.15), abs=1e-4)
+    for figure in (calibration_error_interval, metrics.debiased_calibration_error):
+        assert figure(y, proba, sample_weight=np.full(len(y), scale)) == pytest.approx(
+            figure(y, proba)
+        )
+        assert figure(y, proba, sample_weight=scale * counts) == pytest.approx(
+            figure(y, proba, sample_weight=counts)
+        )
+
+
+def grouped(n_groups, size, correlation, rate, spread, temperature=1):
+    """Yield labels and probabilities whose noise is shared within a group."""
+    rng = np.random.default_rng(0)
+    for _ in range(150):
+        sizes = size or np.ceil(rng.pareto(1.2, n_groups)).clip(1, 100).astype(int)
+        groups = np.arange(n_groups).repeat(sizes)
+        shared, own = rng.normal(size=(2, n_groups)), rng.normal(size=(2, len(groups)))
+        noise = correlation**0.5 * shared[:, groups] + (1 - correlation) ** 0.5 * own
+        logits = logit(rate) + spread * noise[0]
+        yield norm.cdf(noise[1]) < expit(logits / temperature), expit(logits), groups
+
+
+def rejections(runs):
+    """Return how often the test rejects, and how often the interval excludes 0."""
+    found = []
+    for y, proba, groups in runs:
+        options = {"groups": groups, "labels": [False, True]}
+        test = calibration_test(y, proba, n_resamples=39, random_state=0, **options)
+        low, _ = calibration_error_interval(y, proba, **options)
+        found.append((test.pvalue <= 0.05, low > 0))
+    return np.sum(found, axis=0)
+
+
+@pytest.mark.parametrize(
+    "design",
+    [
+        (200, 10, 0.5, 0.3, 2),
+        (30, 50, 0.9, 0.3, 2),
+        (100, None, 0.9, 0.3, 2),
+        (200, 20, 1, 0.002, 0.5),
+    ],
+)
+def test_calibrated_groups_are_seldom_rejected(design):
+    assert (rejections(grouped(*design)) <= binom.isf(0.01, 150, 0.05)).all()
+
+
+def test_groups_still_show_a_real_error():
+    assert (rejections(grouped(200, 10, 0.5, 0.3, 2, temperature=1.5)) > 110).all()
+
+
+def test_each_group_counts_equally():
+    y, proba = next(samples("overconfident", 1))
+    groups = np.arange(len(y)).repeat(1 + 4 * y)
+    options = {"random_state": 0, "n_resamples": 9, "strategy": "uniform"}
+    alone = calibration_test(y, proba, **options)
+    found = calibration_test(y[groups], proba[groups], groups=groups, **options)
+    assert found.statistic == pytest.approx(alone.statistic)
+    assert calibration_test(y, proba, groups=np.arange(len(y)), **options) == alone
+
+
+def test_rare_labels_are_seldom_rejected():
+    rng, proba = np.random.default_rng(0), np.full((200, 5), 0.002)
+    runs = [(rng.random((200, 5)) < proba, proba) for _ in range(150)]
+    assert np.sum(pvalues(runs) <= 0.05) <= binom.isf(0.01, 150, 0.05)
 
 
 def pvalues(runs, **options):
@@ -101,10 +160,9 @@ def test_power_against_a_gap_of_eight_points():
     assert np.mean(pvalues(runs) <= 0.05) >= 0.9
 
 
-@pytest.mark.parametrize(
-    ("y", "weights"), [([1] * 8 + [0] * 2, None), ([1, 0], [8, 2])]
-)
-def test_pvalue_is_the_binomial_tail(y, weights):
+@pytest.mark.parametrize("weights", [None, [500] * 10])
+def test_pvalue_is_the_binomial_tail(weights):
+    y = [1] * 8 + [0] * 2
     options = {"sample_weight": weights, "n_resamples": 9999, "random_state": 0}
     result = calibration_test(y, [0.5] * len(y), **options)
     assert result.statistic == pytest.approx(0.3)

@@ -53,7 +53,9 @@ def draw(seed, n_rows=300):
     return rng.integers(n_classes, size=n_rows), proba, rng
 
 
-@every_error
+@pytest.mark.parametrize(
+    "error", [e for e in ERRORS if e is not metrics.debiased_calibration_error]
+)
 @pytest.mark.parametrize("kind", ["auto", "top_label", "classwise"])
 @pytest.mark.parametrize("seed", range(4))
 def test_weights_equal_repeated_rows(error, kind, seed):

@@ -225,7 +225,7 @@ def test_late_labels_in_parts_and_out_of_order(monitor):
         (lambda m, X, y: m.update(X[:0]), "no rows"),
         (lambda m, X, y: m.update(X, y[1:]), "inconsistent"),
         (lambda m, X, y: m.update(X, y == "yes"), "does not know"),
-        (lambda m, X, y: m.update(X, [None, *y[1:]]), "missing labels"),
+        (lambda m, X, y: m.update(X, [1, *y[1:]]), "mixed types"),
         (lambda m, X, y: m.update(X.drop(columns="town")), "town"),
         (lambda m, X, y: m.update(X.assign(signal=np.nan)), "NaN"),
         (lambda m, X, y: m.update(X, period=X["date"]), "one name"),
@@ -350,3 +350,63 @@ Monitor(DummyClassifier().fit(X, y)).fit(X, y).update(X, y)
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def watching(X, **options):
+    return Monitor(DummyClassifier().fit([[0], [0]], [0, 1]), **options).fit(X)
+
+
+@pytest.mark.parametrize("first", [123_456_781, 2**60 + 1, 1e9 + 0.25])
+def test_long_codes_that_collapse(first):
+    X = pd.DataFrame({"code": first + np.arange(900) % 3})
+    monitor = watching(X).update(X).update(X.assign(code=first))
+    assert raised(monitor) == [(1, "column", "code")]
+
+
+@pytest.mark.parametrize("form", ["{:.0f}", "{:.2f}", "${:,.0f}"])
+@pytest.mark.parametrize("first", ["?", "12"])
+def test_amounts_that_came_as_text(form, first):
+    def incomes(seed, scale=1):
+        values = scale * np.random.default_rng(seed).lognormal(10, 1, 1000)
+        return pd.DataFrame({"income": [first, *map(form.format, values)]})
+
+    monitor = watching(incomes(0)).update(incomes(1)).update(incomes(2, scale=100))
+    assert raised(monitor) == [(1, "column", "income")]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        *("%m/%d/%y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%d %B %Y", "%d.%m.%y"),
+        *("%Y.%m.%d", "%b-%y", "%B %Y", "%G-W%V", "%d%b%Y", "%a, %d %b %Y %H:%M"),
+    ],
+)
+def test_dates_in_any_form_are_no_change(form):
+    days = pd.date_range("2024-03-01", periods=120).strftime(form).repeat(10)
+    X = pd.DataFrame({"day": days})
+    monitor = watching(X[:300]).update(X[900:]).update(X[900:].assign(day=None))
+    assert raised(monitor) == [(1, "column", "day")]
+
+
+def test_nested_polars_columns_are_not_watched():
+    def rows(value):
+        nested = {"a": np.full((300, 2), value), "s": [{"u": value, "v": "w"}] * 300}
+        return pl.DataFrame(nested | {"x": [value] * 300})
+
+    assert raised(watching(rows(1.0)).update(rows(2.0))) == [(0, "column", "x")]
+
+
+@pytest.mark.parametrize(
+    "columns", [["size", "dose"], [3, 1], pd.Index(["dose", "size"])]
+)
+def test_only_the_chosen_columns_are_watched(columns):
+    X = table(500, 0)[0]
+    monitor = watching(X, columns=columns)
+    monitor.update(X.assign(size=0, count=0).drop(columns="town"))
+    assert raised(monitor) == [(0, "column", "size")]
+    numbers = X.iloc[:, :4].to_numpy()
+    assert raised(watching(numbers, columns=2).update(0 * numbers)) == [
+        (0, "column", 2)
+    ]
+    with pytest.raises(ValueError, match=r"columns names \['sise'\], but X has"):
+        watching(X, columns="sise")

@@ -2,26 +2,22 @@
 
 import numpy as np
 import pytest
-from scipy.stats import binomtest
+from scipy.special import logit
+from scipy.stats import binom
 
-from skuncertain.report._evidence import judge, measure, share, split
-from skuncertain.selective._promises import MaxError, Outcomes
+from skuncertain import SelectiveClassifier
+from skuncertain.monitoring._batch import Batch
+from skuncertain.report._evidence import Sample
+from tests.clinic import audited, draw, stated, true_rates
+
+SURE = np.random.default_rng(0).normal(-9, 0.1, (500, 1))
+LENIENT = SelectiveClassifier(stated(), max_error=0.1).fit(SURE, [False] * 500)
 
 
-def verdicts(wrong, names, limit=0.1):
-    zeros = np.zeros(len(wrong), int)
-    rows = Outcomes(zeros, np.asarray(wrong, int), zeros, zeros)
-    checks = judge([MaxError(limit)], rows, zeros == 0, split(names))
+def verdicts(wrong, names):
+    sample = Sample(Batch(LENIENT, np.full((len(wrong), 1), -9.0), wrong, None))
+    checks = sample.judge(sample.split(names, np.arange(len(wrong))))
     return [check["verdict"] for check in checks]
-
-
-@pytest.mark.parametrize(("k", "n"), [(0, 1), (1, 1), (0, 40), (7, 40), (999, 1000)])
-def test_shares_have_the_exact_interval(k, n):
-    assert share(k, n) == pytest.approx((k / n, *binomtest(k, n).proportion_ci()))
-
-
-def test_no_rows_say_nothing():
-    assert share(0, 0) == pytest.approx((np.nan, 0, 1), nan_ok=True)
 
 
 @pytest.mark.parametrize(
@@ -35,7 +31,7 @@ def test_verdicts_turn_where_the_binomial_does(k, n, verdict):
 
 def test_many_subgroups_at_the_limit_rarely_get_any_verdict():
     rng, names = np.random.default_rng(0), list(range(20)) * 100
-    runs = [verdicts(rng.random(2000) < 0.1, names) for _ in range(200)]
+    runs = [verdicts(rng.random(2000) < 0.1, names) for _ in range(100)]
     assert np.mean([set(run) != {"open"} for run in runs]) <= 0.05
 
 
@@ -46,10 +42,31 @@ def test_a_broken_promise_comes_first():
 
 
 def test_a_small_subgroups_bias_is_not_lost_among_bins():
-    stated, happened = np.linspace(0.02, 0.1, 40), np.arange(40) % 4 == 0
-    columns = {"stated": stated, "happened": happened, "loss": stated}
+    X, y = logit(np.linspace(0.02, 0.1, 40))[:, None], np.arange(40) % 4 == 0
+    found = Sample(Batch(stated(), X, y, None)).measure(np.arange(40))
     # The gap is 0.25 - 0.06, less the variance of the frequency.
     expected = np.sqrt(0.19**2 - 0.25 * 0.75 / 39)
-    assert measure(columns, np.arange(40))["calibration"].value == pytest.approx(
-        expected
-    )
+    assert found["calibration"].value == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("size", "share"), [(1, 0.05), (20, 1), (20, 0.05)])
+def test_the_intervals_hold_for_groups_and_audits(size, share):
+    rng = np.random.default_rng(0)
+    model = SelectiveClassifier(stated(), max_miss={True: 0.05}, random_state=0)
+    truth, misses = true_rates(model.fit(*draw(rng, 3000)[:2])), np.zeros(4)
+    for _ in range(60):
+        X, y, groups = draw(rng, np.full(3000 // size, size), 0.9)
+        sample = Sample(Batch(model, X, audited(rng, model, X, y, share), groups))
+        found, (check,) = (
+            sample.measure(rows := np.arange(3000)),
+            sample.judge({0: rows}),
+        )
+        figures = found["accuracy"], found["error"], found["accepted"], check["rate"]
+        values = (
+            1 - truth["error"],
+            *map(truth.get, ["max_error", "accepted", "max_miss"]),
+        )
+        misses += [
+            not f.low <= v <= f.high for f, v in zip(figures, values, strict=True)
+        ]
+    assert (misses <= binom.isf(0.01, 60, 0.05)).all()

@@ -1,6 +1,7 @@
 """The page, as its reader and its caller meet it."""
 
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -15,17 +16,24 @@ from sklearn.datasets import make_classification
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import log_loss
+from sklearn.metrics import confusion_matrix, log_loss, roc_auc_score
 from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from sklearn.tree import DecisionTreeClassifier
 
-from skuncertain import MCDropoutClassifier, NoveltyAwareClassifier, SelectiveClassifier
+from skuncertain import (
+    DeepEnsembleClassifier,
+    MCDropoutClassifier,
+    MLPNet,
+    NoveltyAwareClassifier,
+    SelectiveClassifier,
+    TemperatureCalibratedClassifier,
+)
 from skuncertain.metrics import calibration_error_interval, debiased_calibration_error
 from skuncertain.monitoring import Monitor
 from skuncertain.report import to_html
-from tests import toys
+from tests import clinic, toys
 
 X, y = make_classification(2000, 4, class_sep=0.8, random_state=0)
 PLAIN = LogisticRegression().fit(X, y)
@@ -111,7 +119,7 @@ def test_tiny_and_missing_subgroups(report):
     assert "missing value 100 " in page.text
     assert "Smaller subgroups, together 300 " in page.text
     assert "shop 299" not in page.text
-    assert page.source.count("<tr>") < 10
+    assert page.source.count("<tr>") < 20
 
 
 @pytest.mark.parametrize(
@@ -226,3 +234,139 @@ def test_a_monitor_of_another_model_is_named_as_such(report):
     assert "another model" not in report(PLAIN, X, y, monitor=monitor).text
     refreshed = LogisticRegression(C=0.001).fit(X, y)
     assert "watched another model" in report(refreshed, X, y, monitor=monitor).text
+
+
+def share(hits):
+    test = stats.binomtest(int(hits.sum()), len(hits))
+    return percent(test.statistic, *test.proportion_ci())
+
+
+@pytest.mark.parametrize("n_classes", [2, 3])
+def test_each_class_matches_references(report, n_classes):
+    X, y = make_classification(
+        2000,
+        n_informative=4,
+        n_classes=n_classes,
+        weights=[0.04, 0.48][: n_classes - 1],
+        random_state=0,
+    )
+    model = LogisticRegression(C=0.01).fit(X, y)
+    text, said = report(model, X, y).text, model.predict(X)
+    for label, counts in enumerate(confusion_matrix(y, said)):
+        has, is_said = y == label, said == label
+        auc = roc_auc_score(has, model.predict_proba(X)[:, label])
+        precision = share(has[is_said]) if is_said.any() else "\N{EN DASH}"
+        rates = f"{share(is_said[has])} {precision} {share(~is_said[~has])}"
+        assert f"{label} {has.sum():,} {rates} {auc:.3f}" in text
+        assert f"{label} " + " ".join(f"{n:,}" for n in counts) in text
+        assert (f"“{label}” is mostly missed" in text) == (label == 0)
+
+
+def test_many_classes_give_a_short_page(report):
+    y = np.arange(3000) % 300
+    model = DecisionTreeClassifier().fit(y[:, None], y)
+    page = report(model, np.where(y < 5, 7, y)[:, None], y)
+    assert "2 more are mostly missed too" in page.text
+    assert "Predicted Rows 0 7 10 1 7 10" in page.text
+    assert page.source.count("<tr>") < 120
+
+
+def test_subgroups_in_other_spellings(report):
+    def table(names):
+        return pd.DataFrame({"x": X[:, 0], "region": np.resize(names, len(y))})
+
+    clean = table(["north", "south", "east"])
+    inner = make_pipeline(FunctionTransformer(lambda f: f[["x"]]), LogisticRegression())
+    model = SelectiveClassifier(inner, max_error=0.4, by="region", random_state=0)
+    true = np.where(
+        clean["region"] == "north", 1 - model.fit(clean, y).predict(clean), y
+    )
+    names = [
+        "north",
+        "south",
+        "east",
+        "NORTH",
+        "South",
+        "east ",
+        " north",
+        "south",
+        "East",
+    ]
+    text = report(model, table(names), true, by="region").text
+    assert "3 promises, counting each subgroup: 1 broken" in text
+    assert "lowest in the subgroup “north”, at 0.0% of 667 rows" in text
+    assert text == report(model, clean, true, by="region").text
+    assert "NORTH" not in report(inner.fit(clean, y), table(names), y, by="region").text
+
+
+def test_labels_from_review_and_an_audit(report):
+    rng = np.random.default_rng(0)
+    model = SelectiveClassifier(clinic.stated(), max_miss={True: 0.05}, random_state=0)
+    model.fit(*clinic.draw(rng, 3000)[:2])
+    X, y, groups = clinic.draw(rng, np.full(5000, 4), 0.5, shift=2)
+    text = report(model, X, clinic.audited(rng, model, X, y), groups=groups).text
+    assert "from 5,000 groups" in text
+    assert "%: broken." in text
+    accuracy = float(text.split("right label to ")[1].split("%")[0])
+    assert accuracy == pytest.approx(100 * model.score(X, y), abs=2)
+    with pytest.raises(ValueError, match="random sample of the accepted rows"):
+        report(model, X, clinic.audited(rng, model, X, y, share=0))
+
+
+@pytest.mark.parametrize("is_wrapped", [True, False])
+def test_a_multilabel_model(report, is_wrapped):
+    labels = pd.DataFrame({"cat": y, "dog": X[:, 1] > 0, "rare": X[:, 0] > 9}).astype(
+        int
+    )
+    labels.iloc[::50, 2] = 1
+    model = MLPNet(max_epochs=5, random_state=0)
+    if is_wrapped:
+        model = SelectiveClassifier(model, max_miss={"dog": 0.1}, random_state=0)
+    said = model.fit(X, labels).predict(X) == 1
+    text, has = report(model, X, labels, by=side).text, labels.to_numpy() == 1
+    assert f"right labels to {(said == has).all(axis=1).mean():.1%} of" in text
+    assert f"cat {has[:, 0].sum():,} {share(said[has[:, 0], 0])}" in text
+    assert "rare 0 40 0 1,960" in text
+    assert "The label “rare” is mostly missed" in text
+    assert ("How often is “dog” missed?" in text) == is_wrapped
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_warnings_of_fit_and_of_the_last_refresh(report):
+    model = SelectiveClassifier(TemperatureCalibratedClassifier(TRAINED), max_error=0.3)
+    model = pickle.loads(pickle.dumps(model.fit(X[:5], y[:5])))
+    assert "No threshold is shown to keep max_error=0.3" in report(model, X, y).text
+    assert "arning" not in report(model.refresh(X, y), X, y).text
+
+
+def test_it_says_when_no_test_of_harm_could_run(report):
+    monitor = Monitor(PLAIN).fit(X).update(X, 1 - y)
+    text = report(PLAIN, X, y, monitor=monitor).text
+    assert "No test of harm could run" in text
+    assert "0 alarms of harm" not in text
+    model = SelectiveClassifier(TRAINED, max_error=0.3).fit(X, y)
+    text = report(model, X, y, monitor=Monitor(model).fit(X).update(X, y)).text
+    assert "0 alarms of harm and 0 of change. It lacked the labels to test the" in text
+
+
+def test_many_alarms_give_a_short_page(report):
+    monitor = Monitor(PLAIN).fit(X, y).update(X + 9)
+    monitor.alarms_ *= 10_000
+    assert len(report(PLAIN, X, y, monitor=monitor).source) < 300_000
+
+
+def test_no_private_setting_is_shown(report):
+    net = toys.net(module__n_out=2, max_epochs=1)
+    model = DeepEnsembleClassifier([net, net]).fit(X.astype("float32"), y)
+    for each in (model, model.estimators_[0]):
+        assert " _" not in report(each, X.astype("float32"), y).text
+
+
+def test_threads_leave_matplotlib_as_it_was(tmp_path):
+    with (
+        matplotlib.rc_context({"text.color": "#123456"}),
+        ThreadPoolExecutor(3) as pool,
+    ):
+        settings = dict(matplotlib.rcParams)
+        list(pool.map(lambda i: to_html(PLAIN, X, y, tmp_path / f"{i}.html"), range(3)))
+        assert dict(matplotlib.rcParams) == settings

@@ -205,8 +205,8 @@ def test_a_promise_counts_a_group_once_and_no_row_of_weight_0():
     assert count() == 600
     assert count(groups=np.arange(600) // 2) == 300
     assert count(sample_weight=np.arange(600) < 400) == 400
-    with pytest.warns(UserWarning, match="counts every row once"):
-        assert count(sample_weight=1 + y) == 600
+    assert count(sample_weight=np.full(600, 500)) == 600
+    assert count(sample_weight=1 + y) == np.sum(1 + y) / 3
 
 
 @pytest.mark.filterwarnings("ignore:The number of unique classes")

@@ -299,6 +299,11 @@ def test_numbers_with_a_placeholder_are_refused():
         fit(X.assign(paid=np.where(np.arange(len(y)) % 50, amounts, "?")))
 
 
+def test_a_few_set_doses_are_categories():
+    doses = [f"{5 + 5 * (row % 30)} mg" for row in range(len(y))]
+    assert fit(X.assign(dose=doses), max_epochs=1).is_categorical_[-1]
+
+
 def test_codes_of_digits_are_categories():
     codes = [f"{code:05}" for code in range(len(y))]
     table = X.assign(
