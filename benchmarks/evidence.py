@@ -53,7 +53,7 @@ def promises(n_runs=1000):
                 accepted = model.fit(X[rows], y[rows], **options).accept(GRID)
                 errors = expit(-abs(GRID[accepted]))
                 found[name].append((accepted.mean(), errors.sum() > 0.05 * len(errors)))
-        result[n_groups, size, correlation] = {
+        result[n_groups, size or "unequal", correlation] = {
             f"{name}: {figure}": value
             for name, runs in found.items()
             for figure, value in zip(

@@ -222,8 +222,8 @@ class ColumnBins:
             return [self.bins[i].count(c) for i, c in enumerate(self._columns(X))]
         warn(  # not an error, since the model may take sequences of any length
             DataWarning,
-            f"X has {table_width(X)} columns and the reference had {self.width}, so columns "
-            "are not compared in this batch. Pass the same columns as in fit.",
+            f"X has {table_width(X)} columns and the reference had {self.width}, so "
+            "columns are not compared in this batch. Pass the same ones as in fit.",
         )
         return [np.zeros_like(counts) for counts in self.reference]
 

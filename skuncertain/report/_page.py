@@ -1,8 +1,6 @@
 """Gathering what the page says, and writing it."""
 
-import inspect
 import os
-import re
 from collections import Counter
 from contextlib import suppress
 from datetime import date
@@ -13,8 +11,6 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
-from sklearn.frozen import FrozenEstimator
-from sklearn.pipeline import Pipeline
 
 from .. import plot
 from .._arrays.labels import encode
@@ -26,12 +22,10 @@ from .._model.inspection import describe_fitted
 from .._steps.subgroups import By, find_subgroups
 from .._typing import Data, Estimator
 from .._version import __version__
-from ..metrics._bins import make_bins
 from ..monitoring._batch import LEAST_PROBA, Batch
-from ..plot._review import promised_rate, review_order
-from ..selective._promises import has_class
 from ._evidence import FEWEST_ROWS, POOLED, Sample
-from ._figures import draw
+from ._figures import draw, draw_sample
+from ._layers import list_layers, list_warnings
 
 
 def to_html(
@@ -80,7 +74,7 @@ def to_html(
     if y is None:
         raise ValueError("A report needs labels, but y is None.")
     sample = Sample(Batch(model, X := check_rows(X), y, groups))
-    facts = _assess(describe_fitted(model), sample, X, by) | _draw_plots(sample)
+    facts = _assess(describe_fitted(model), sample, X, by) | draw_sample(sample)
     facts["n_groups"] = None if groups is None else sample.evidence.units.max() + 1
     if monitor is not None and len(monitor.history_["period"]):
         facts["history"] = draw(
@@ -127,8 +121,8 @@ def _assess(model: Description, sample: Sample, X: Data, by: By | None) -> dict:
         k in subgroups and np.array_equal(v, subgroups[k]) for k, v in own.items()
     )
     return {
-        "layers": _layers(model),
-        "warnings": _warnings(model, [k for k in batch.subgroups if k not in own]),
+        "layers": list_layers(model),
+        "warnings": list_warnings(model, [k for k in batch.subgroups if k not in own]),
         "classes": batch.classes.tolist(),
         "is_multilabel": batch.is_multilabel,
         "n_rows": batch.n_rows,
@@ -159,64 +153,3 @@ def _names(by: By, X: Data, batch: Batch) -> list[Any]:
         is_known = known[i] >= 0 and batch.subgroups != [None]
         names[i] = batch.subgroups[known[i]] if is_known else name
     return [names[i] for i in of_row]
-
-
-def _warnings(model: Description, unnamed: list[Any]) -> list[str]:
-    """Return fit's warnings, without the subgroups that the page does not name."""
-    texts = []
-    for wrapper in model.wrappers[::-1]:
-        for text in wrapper._fit_warnings + wrapper._step_warnings:
-            for name in unnamed:
-                text = text.replace(f"the subgroup {name!r}", "a small subgroup")
-            texts.append(text)
-    return list(dict.fromkeys(texts))
-
-
-def _draw_plots(sample: Sample) -> dict[str, Any]:
-    batch, rows, name = sample.batch, sample.rows, "This model"
-    bins = make_bins(sample.forecast(np.arange(batch.n_rows)), 10, "quantile")
-    reliability = plot.ReliabilityDisplay._from_bins(bins, 0.95, None)
-
-    def curve(true: Any, predicted: Any, label: Any = None, **options: Any) -> str:
-        order = rows.uncertainty
-        if batch.review is not None:
-            order = review_order(order, batch.accepted)
-            options["max_error"] = promised_rate(batch.review, label)
-            options["accepted"] = batch.accepted
-        options |= {"sample_weight": sample.evidence.weights, "label": name}
-        return draw(
-            plot.RiskCoverageDisplay.from_predictions, true, predicted, order, **options
-        )
-
-    curves = [(None, curve(rows.wrong, np.zeros_like(rows.wrong)))]
-    missed = [
-        (p.label, has_class(rows.true, p.column), has_class(rows.predicted, p.column))
-        for p in batch.promises
-        if p.name == "max_miss"
-        and has_class(rows.true, p.column)[batch.has_label].any()
-    ]
-    for label, *masks in missed if len(missed) <= 3 else []:
-        true, said = (np.where(mask, str(label), f"not {label}") for mask in masks)
-        curves.append((label, curve(true, said, label, miss_label=str(label))))
-    return {"reliability": draw(reliability.plot, label=name), "curves": curves}
-
-
-def _layers(model: Description) -> list[tuple[str, str, dict[str, str]]]:
-    """Return each part's name, purpose and non-default settings, in order of use."""
-    steps = [step for part in model.nested for step in part.transformers]
-    around = (step for part in model.nested[::-1] for step in part.path[::-1])
-    steps += [s for s in around if not isinstance(s, Pipeline | FrozenEstimator)]
-    layers = []
-    for step in steps:
-        kind, settings = type(step), {}
-        for name, parameter in inspect.signature(kind).parameters.items():
-            value = getattr(step, name, parameter.default)
-            is_layer = name == "estimator" and not isinstance(value, list | tuple)
-            if not (is_layer or name.startswith("_")) and repr(value) != repr(
-                parameter.default
-            ):
-                text = getattr(value, "__name__", repr(value))
-                settings[name] = re.sub(r" at 0x\w+>", ">", text)
-        purpose = inspect.cleandoc(kind.__doc__ or "").partition("\n\n")[0]
-        layers.append((kind.__name__, purpose, settings))
-    return layers

@@ -29,6 +29,7 @@ from skuncertain import (
     NoveltyAwareClassifier,
     SelectiveClassifier,
     TemperatureCalibratedClassifier,
+    from_torch,
 )
 from skuncertain.metrics import calibration_error_interval, debiased_calibration_error
 from skuncertain.monitoring import Monitor
@@ -355,11 +356,16 @@ def test_many_alarms_give_a_short_page(report):
     assert len(report(PLAIN, X, y, monitor=monitor).source) < 300_000
 
 
-def test_no_private_setting_is_shown(report):
-    net = toys.net(module__n_out=2, max_epochs=1)
-    model = DeepEnsembleClassifier([net, net]).fit(X.astype("float32"), y)
-    for each in (model, model.estimators_[0]):
-        assert " _" not in report(each, X.astype("float32"), y).text
+def test_no_private_name_is_shown(report):
+    rows, module = X.astype("float32"), toys.Dense(n_out=2)
+    members = [MLPNet(max_epochs=1), make_pipeline(MLPNet(max_epochs=1))]
+    text = report(DeepEnsembleClassifier(members).fit(rows, y), rows, y).text
+    assert "estimator=[MLPNet, Pipeline(" in text
+    assert "._" not in text
+    text = report(from_torch(module), rows, y).text
+    assert "from_torch: " in text
+    assert "module=Dense," in text
+    assert not any(name in text for name in ("TrainedNet", "class_axis", "select="))
 
 
 def test_threads_leave_matplotlib_as_it_was(tmp_path):
