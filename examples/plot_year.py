@@ -3,16 +3,16 @@ A year in service
 =================
 
 A model that sends its doubtful rows to a person gets labels for just those rows. They
-say nothing about the rows that it decided alone, where a mistake goes unseen. So a small
-random share of those is checked too: an *audit*. This example runs the whole loop for
-twelve months: serve, review, audit, watch and, when a promise breaks, refresh.
+say nothing about the rows that it decided alone, where a mistake goes unseen. So a
+small random share of those is checked too: an *audit*. This example runs the whole loop
+for twelve months: serve, review, audit, watch and, when a promise breaks, refresh.
 """
 
 # %%
 # A screening model
 # -----------------
-# The cases are simulated, and about a quarter are ill. From June on, the illness is more
-# common than the measurements suggest, and no column shows that.
+# The cases are simulated, and about a quarter are ill. From June on, the illness is
+# more common than the measurements suggest, and no column shows that.
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -30,9 +30,9 @@ def cases(n_rows, month=0):
 
 
 # %%
-# The model promises that at most 5% of the ill are sent home unseen, and that at most 5%
-# of those whom it calls ill are well. The monitor's reference is some rows that are new
-# to the model.
+# The model promises that at most 5% of the ill are sent home unseen, and that at most
+# 5% of those whom it calls ill are well. The monitor's reference is some rows that are
+# new to the model.
 model = SelectiveClassifier(
     MatrixCalibratedClassifier(MLPNet()),
     max_miss={"ill": 0.05},

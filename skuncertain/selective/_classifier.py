@@ -40,10 +40,10 @@ class SelectiveClassifier(StepWrapper):
     that the estimator never saw. It either meets a budget (`review_fraction`), or keeps
     promises about errors (`max_error`) [2]_ and misses (`max_miss`) [3]_.
 
-    Promises hold for new rows that are drawn independently, from the same population
-    as the held-out ones. A prediction that no promise applies to is accepted. Around a
-    :class:`NoveltyAwareClassifier`, an unfamiliar row is never accepted, and counts
-    toward the budget.
+    Promises hold for new rows, or `groups` of rows, that are drawn independently from
+    the same population as the held-out ones. A prediction that no promise applies to is
+    accepted. Around a :class:`NoveltyAwareClassifier`, an unfamiliar row is never
+    accepted, and counts toward the budget.
 
     Read more in the :doc:`User Guide </review>`.
 
@@ -109,7 +109,8 @@ class SelectiveClassifier(StepWrapper):
         A table of what was seen on the held-out rows, with a line for each promise in
         each subgroup. The keys are `promise`, `label`, `subgroup`, `limit`, `rows`,
         `errors` and `threshold`, and the observed rate is `errors / rows`. For a
-        budget, `rows` counts the accepted rows.
+        budget, `rows` counts the accepted rows. With groups or weights the counts are
+        weighted, such that the heaviest group or row counts 1.
     costs_ : ndarray of shape (n_classes, n_classes) or None
         The costs, with a row for each true class and a column for each predicted one.
     measure_ : str or callable
