@@ -126,10 +126,10 @@ def _place_starts(
 
     counts = np.cumsum(weights := weights / weights.mean())
     shares, rates = counts / (len(counts) + 1), np.cumsum(weights * expected) / counts
-    if (least := min(fewest_rows(limit, risk) / n_rows, 1)) > 0.1:
+    if (least := min(fewest_rows(limit, risk) / n_rows, 1)) > 0.15:
         best = 0.9 * shares[np.argmax((limit - rates) * shares)]
         # The model may be too sure of itself, so never start late.
-        return np.array([min(max(best, 1.2 * least), least**0.45)])
+        return np.array([min(max(best, 1.2 * least), least**0.3)])
     evidence = (limit - rates) * np.sqrt(shares * n_rows / (limit * (1 - limit)))
     best = 0.9 * shares[evidence.argmax()]  # to start early is the safer mistake
     is_noisy = rates[len(rates) // 4] > limit / 5
