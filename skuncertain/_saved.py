@@ -227,9 +227,7 @@ def _periods(monitor: Any) -> None:
         said = tuple(
             a[1:3] for a in monitor.alarms_ if key_of(a.period) == key_of(period)
         )
-        state = Period(
-            line, n_rows * shares, None, Deliveries(n_rows, 1), sums, 0, said
-        )
+        state = Period(line, n_rows * shares, None, Deliveries(n_rows), sums, 0, said)
         periods[key_of(period)] = state if n_labelled < n_rows else Period(line)
         totals += np.outer([n_rows, n_labelled], shares)
     if monitor._harm.log_cost[-1, 0] > np.log(10) - 1e-9:  # the reference had no labels

@@ -29,6 +29,11 @@ def read_labels(y: Data | None, classes: Any) -> tuple[Array, Array | None, Arra
         return *as_target(y, classes), has_label
     if not has_label.any():
         return np.zeros(np.shape(y) if has_many(y) else len(y), int), None, has_label
+    y = (
+        y
+        if has_many(y)
+        else np.asarray(y, None if isinstance(y, np.ndarray) else object)
+    )
     labels, names = as_target(take_rows(y, np.flatnonzero(has_label)), classes)
     return labels[(np.cumsum(has_label) - 1) * has_label], names, has_label
 
@@ -40,7 +45,7 @@ def _is_missing(y: Any, classes: Any) -> Array:
     cells = np.atleast_1d(
         np.asarray(y, object if isinstance(y, list | tuple) else None)
     )
-    if cells.dtype.kind in "OU":
+    if cells.dtype.kind in "OUT":
         words = set(MISSING_WORDS).difference(() if classes is None else classes)
         found = [
             v in words if isinstance(v, str) else is_missing(v) for v in cells.flat
@@ -64,21 +69,23 @@ def sampling_weights(
         return np.ones(n_rows)
     if not n_labelled:
         return np.full(n_rows, np.nan)
-    strata = [accepted, ~accepted]
-    for rows in strata:
-        chance = (1 - n_labelled / n_rows) ** (n_units * rows.mean())
-        if chance > _NO_CHANCE and not has_label[rows].any():
-            strata = [np.ones(n_rows, bool)]
-    weights = np.empty(n_rows)
-    for rows in strata:
-        ranks = np.unique(uncertainty[rows], return_inverse=True)[1][:, None]
-        # This gain in bits is a likelihood ratio of e ** 25, on the independent units.
-        gain = 25 / np.log(2) / (n_units * rows.mean())
-        tree = DecisionTreeClassifier(criterion="log_loss", min_impurity_decrease=gain)
-        leaves = tree.fit(ranks, has_label[rows]).apply(ranks)
-        found = np.bincount(leaves, has_label[rows])[leaves]
-        weights[rows] = np.bincount(leaves)[leaves] / np.where(found, found, np.nan)
-    return weights
+    leaves = np.empty(n_rows, int)
+    for number, rows in enumerate([accepted, ~accepted]):
+        if rows.any():
+            ranks = np.unique(uncertainty[rows], return_inverse=True)[1][:, None]
+            # This gain in bits is a likelihood ratio of e ** 25, on independent units.
+            gain = 25 / np.log(2) / (n_units * rows.mean())
+            tree = DecisionTreeClassifier(
+                criterion="log_loss", min_impurity_decrease=gain
+            )
+            leaves[rows] = 2 * tree.fit(ranks, has_label[rows]).apply(ranks) + number
+    # Rows that the sparsest sample could have missed by chance count as part of it.
+    sizes, found = np.bincount(leaves), np.bincount(leaves, has_label)
+    sparsest = np.argmax(np.divide(sizes, found, np.zeros(len(found)), where=found > 0))
+    chance = (1 - found[sparsest] / sizes[sparsest]) ** (sizes * n_units / n_rows)
+    leaves[((found == 0) & (chance > _NO_CHANCE))[leaves]] = sparsest
+    found = np.bincount(leaves, has_label)[leaves]
+    return np.bincount(leaves)[leaves] / np.where(found, found, np.nan)
 
 
 def refuse_unsampled(sampling: Array) -> None:

@@ -13,7 +13,7 @@ from scipy.special import bdtrc
 
 from .._typing import Array
 
-_BITS_A_ROW, _MAX_ROWS, _NO_CHANCE = 4, 2**16, 1e-9
+_BITS_A_ROW, _MAX_ROWS = 4, 2**16
 _ROUNDED = 9  # the lowest bits of a value may depend on the dtype that it came in
 
 
@@ -41,12 +41,6 @@ class RowSketch:
     def __or__(self, other: Self) -> Self:
         return replace(self, bits=self.bits | other.bits)
 
-    @property
-    def _chance(self) -> float:
-        """At least the chance that a new row matches."""
-        unset = 1 - np.unpackbits(self.bits).mean()
-        return 1 - unset * max(0.95 - 2 * self.repeats, 0)
-
     def overlaps(self, table: Any) -> bool:
         return self.has_many(_hashes(table))
 
@@ -54,11 +48,13 @@ class RowSketch:
         """Tell whether far more rows match than new ones would."""
         keys, bits = np.unique(keys), np.unpackbits(self.bits)
         found = bits[keys[keys % self.stride == 0] // self.stride % len(bits)]
-        return bool(bdtrc(int(found.sum()) - 1, len(found), self._chance) < _NO_CHANCE)
+        chance = 1 - (1 - bits.mean()) * max(0.95 - 2 * self.repeats, 0)
+        return bool(bdtrc(int(found.sum()) - 1, len(found), chance) < 1e-9)
 
     def covers(self, other: Self) -> bool:
         """Tell whether this surely holds the rows of another sketch of its size."""
-        is_sure = self._chance ** int(np.unpackbits(other.bits).sum()) < _NO_CHANCE
+        chance = 1 - (1 - np.unpackbits(self.bits).mean()) * max(1 - self.repeats, 0)
+        is_sure = chance ** int(np.unpackbits(other.bits).sum()) < 1e-5
         return bool(is_sure and not (other.bits & ~self.bits).any())
 
 

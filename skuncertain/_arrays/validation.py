@@ -108,4 +108,5 @@ def check_groups(groups: Data, n_rows: int) -> Array:
             "groups has missing values. Give each of those rows a group of its own, or "
             "the one that it belongs to."
         )
-    return values.ravel()
+    is_mixed = values.dtype == object and len(set(map(type, values.flat))) > 1
+    return values.ravel().astype(str) if is_mixed else values.ravel()

@@ -91,6 +91,10 @@ class Batch:
         loss = np.sum(losses * counts, axis=1) / n_labels
         return true, predicted, wrong, 1 - chances.sum(axis=0), loss
 
+    def reweigh(self, weights: Array) -> None:
+        evidence = self.outcomes.evidence._replace(weights=weights)
+        self.outcomes = self.outcomes._replace(evidence=evidence)
+
     def sampling_weights(self) -> Array:
         """Return how many rows a labelled one like each stands for, or NaN."""
         rows, n_units = self.outcomes, self.outcomes.evidence.units.max() + 1

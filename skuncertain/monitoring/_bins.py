@@ -26,6 +26,7 @@ _YEAR, _TWO = r"(19|20)\d\d", r"\d\d?"
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DATE = re.compile(
     rf"{_YEAR}[-/.]{_TWO}[-/.]\d|{_YEAR}[-/][01]\d$|{_YEAR}-?[QW]\d"
+    rf"|{_YEAR}(0\d|1[0-2])[0-3]\d$|(0?\d|1[0-2])[-/]{_YEAR}$"
     rf"|{_TWO}[-/.]{_TWO}[-/.]{_YEAR}|({_TWO}[-/]{_TWO}[-/]|\d\d\.\d\d\.)\d\d\b"
     rf"|([a-z]+,? )?({_TWO}[-/ ]?)?{_MONTH}[-/ ]?({_TWO}\w*,? )?({_YEAR}|\d\d\b)",
     re.IGNORECASE,
@@ -158,8 +159,12 @@ def _choose_bins(column: Array, is_category: bool) -> tuple[Any, Array]:
 def _are_amounts(column: Array) -> bool:
     """Tell whether text holds numbers, as a CSV column does if one cell has a "?"."""
     words = set(columns.as_words(column)) - {""}
-    if all(map(str.isdigit, words)) and len(set(map(len, words))) == 1:
-        return False  # codes or identifiers
+    if (
+        all(map(_DATE.match, words))
+        or (all(map(str.isdigit, words))
+        and len(set(map(len, words))) == 1)
+    ):
+        return False  # dates, codes or identifiers
     is_number = np.isfinite(list(map(_read_number, words)))
     return len(words) > _CATEGORY_BINS and is_number.mean() > 0.9
 

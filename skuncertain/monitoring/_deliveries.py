@@ -6,6 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from .._arrays import columns
+from .._arrays.containers import column_names
 from .._arrays.copies import row_keys
 from .._arrays.rows import count_rows, spread_rows, take_rows
 from .._arrays.sketch import RowSketch
@@ -52,29 +53,38 @@ class Deliveries(NamedTuple):
     """Recognises labels that a period has had before."""
 
     n_rows: int
-    repeats: float  # the share of the period's rows that equal another
+    names: tuple = ()  # of the columns, since later deliveries may have more
+    repeats: float | None = None  # the share of the period's rows that equal another
     sketch: RowSketch | None = None  # of the labelled rows
     checksums: frozenset[int] = frozenset()  # one for each delivery
 
     @classmethod
     def of(cls, X: Data) -> "Deliveries":
-        few = spread_rows(n_rows := count_rows(X), _MOST_ROWS)
+        return cls(count_rows(X), tuple(column_names(X)))._knowing_repeats(X)
+
+    def _knowing_repeats(self, X: Data) -> "Deliveries":
+        few = spread_rows(count_rows(X), _MOST_ROWS)
         counts = np.unique(_keys(X, few), return_counts=True)[1]
-        return cls(n_rows, counts[counts > 1].sum() * n_rows / len(few) ** 2)
+        repeats = counts[counts > 1].sum() * self.n_rows / len(few) ** 2
+        return self._replace(repeats=repeats)
 
     def receive(self, X: Data, true: Array, rows: Array) -> tuple["Deliveries", str]:
         """Add the labelled `rows`, and say whether they are "new", "all" or "known".
 
         "all" means that they include the earlier ones, and so take their place.
         """
+        if self.names and set(self.names) <= set(column_names(X)):
+            X = X[list(self.names)] if column_names(X) != list(self.names) else X
+        if self.repeats is None:
+            return self._knowing_repeats(X).receive(X, true, rows)
         keys = _keys(X, rows)
-        checksum = int(
-            row_keys(np.append(keys, true[rows].astype(int))[None])[0] % 2**32
-        )
-        is_distinct = self.repeats < 0.1
+        labelled = row_keys(np.column_stack([keys, true[rows].astype(int)]))
+        # In a table of very few values, only the order tells two deliveries apart.
+        labelled = np.sort(labelled) if len(set(keys)) >= 10 else labelled
+        checksum = int(row_keys(labelled[None])[0] % 2**32)
         if checksum in self.checksums and (self.repeats < 0.01 or len(rows) >= 20):
             return self, "known"
-        if not is_distinct:  # equal rows can be told apart only by their position
+        if not (is_distinct := self.repeats < 0.8):  # only positions tell rows apart
             keys = row_keys(rows) if len(true) == self.n_rows else keys[:0]
         repeats = self.repeats * is_distinct
         sketch = RowSketch.of_keys(keys, self.n_rows, _MOST_ROWS, repeats)

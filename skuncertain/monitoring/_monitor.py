@@ -287,6 +287,7 @@ class Monitor(Saved, BaseEstimator):
             counts[state.line] -= len(rows)
             raise self._too_many(state)
 
+        is_partial = batch.n_rows == n_rows and not _even_out(batch)
         sums = [[batch.by_stratum(v, at) for v in both] for at, *both in batch.rates()]
         added = np.swapaxes(sums, 1, 2) - state.sums * (kind == "all")
         unused = np.maximum(state.unused + added, 0)
@@ -296,7 +297,7 @@ class Monitor(Saved, BaseEstimator):
         of_all = [True, True, *(p.name == "max_miss" for p in batch.limits.values())]
         reads = np.column_stack([of_all, np.ones(len(of_all), bool)])
         gaps = imbalance(state.rows, state.labelled), imbalance(*self._totals)
-        is_random = gaps[0] < 3 and gaps[1] < 2
+        is_random = gaps[0] < 3 and gaps[1] < 2 and not is_partial
 
         names = ["log_loss", *self._before]
         rates = state.estimate(reads, is_random, state.rows.sum() / n_rows)
@@ -304,7 +305,7 @@ class Monitor(Saved, BaseEstimator):
             self.history_[name][state.line] = rate
         is_unknown = (reads & (state.labelled == 0) & (state.rows > 0)).any(axis=1)
         is_no_chance = gaps[0] > 5 or (gaps[1] > 5 and not self._totals[1].all())
-        if is_unknown.any() and is_no_chance:
+        if is_unknown.any() and (is_no_chance or is_partial):
             _warn_unknown([name for i, name in enumerate(names) if is_unknown[i]])
 
         everyone, labelled = self._totals
@@ -365,14 +366,30 @@ def _weigh_late_rows(
         )
     if sizes is not None and groups is not None:
         weights = 1 / sizes.find(groups, batch.n_rows)
-        evidence = batch.outcomes.evidence._replace(weights=weights)
-        batch.outcomes = batch.outcomes._replace(evidence=evidence)
+        if (weights > batch.outcomes.evidence.weights).any():
+            raise ValueError(
+                "Some groups have more rows than they had in this period. Name each "
+                "group as it was named then."
+            )
+        batch.reweigh(weights)
+
+
+def _even_out(batch: Batch) -> bool:
+    """Weigh down the labels of any part of a stratum that clearly has more of them.
+
+    Return False if some part has none. Its stratum's labels then count for nothing.
+    """
+    sampling, weights = batch.sampling_weights(), batch.outcomes.evidence.weights.copy()
+    for rows in (batch.accepted, ~batch.accepted):
+        weights[rows] *= np.nan_to_num(sampling[rows] / sampling[rows].max(initial=1))
+    batch.reweigh(weights)
+    return not np.isnan(sampling).any()
 
 
 def _warn_unknown(names: list[str]) -> None:
     warn(
         DataWarning,
         f"The monitor cannot know {', '.join(names[:10])}{', ...' * (len(names) > 10)} "
-        "until it has labels for both reviewed and accepted rows. Audit a random "
-        "sample of the accepted rows, and pass those labels too.",
+        "until it has labels for both sure and doubtful rows. Label a random sample of "
+        "the accepted rows, which is an audit, and of the others.",
     )

@@ -21,7 +21,8 @@ def key_of(period: Hashable) -> Hashable:
     if isinstance(period, tuple):
         return tuple(map(key_of, period))
     text = re.sub(r"(?<=-\d\d)t(?=\d\d:)", " ", fold(as_text(period)))
-    return text.removesuffix(" 00:00:00")
+    text = re.sub(r"(?<=:\d\d)(\.0+)?(z|\+00:00)?$", "", text)
+    return re.sub(r"^0*(\d+)(\.0)?$", r"\1", text.removesuffix(" 00:00:00"))
 
 
 def imbalance(rows: Array, labelled: Array) -> float:

@@ -80,6 +80,7 @@ def test_a_mean_gets_students_interval_on_the_groups_means():
         (pd.Series([pd.NA, 1, 0], [5, 5, 2], "Int64"), [0, 1]),
         (pd.Series([None, True, False], dtype="boolean"), [False, True]),
         (pd.Series([None, "b", "a"], dtype="category"), ["a", "b"]),
+        (pd.Series([None, "b", "a"]).values, ["a", "b"]),
         (pl.Series([None, "b", "a"]), ["a", "b"]),
         (pl.Series([None, 1, 0]), [0, 1]),
         (np.array(["nan", "None", "a"]), ["a", "None"]),
@@ -113,3 +114,9 @@ def test_only_a_stratum_that_chance_could_miss_needs_no_label():
     assert_array_equal(unknown, RANKS >= 9000)
     found = sampling_weights(RANKS % 20 == 0, RANKS < 9990, RANKS, 10_000)
     assert_array_equal(found, 20)
+
+
+def test_a_thin_band_that_the_audit_missed_counts_with_the_audit():
+    has_label = (RANKS >= 8015) | ((RANKS % 20 == 0) & (RANKS < 8000))
+    found = sampling_weights(has_label, RANKS < 8000, RANKS, 10_000)
+    assert_array_equal(found, np.where(RANKS < 8015, 8015 / 400, 1))

@@ -9,8 +9,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.stats import binom
+from sklearn.base import clone
+from sklearn.compose import make_column_transformer
 from sklearn.linear_model import SGDClassifier
 from sklearn.metrics import log_loss
+from sklearn.pipeline import make_pipeline
 
 from skuncertain import MLPNet, PriorShiftClassifier, SelectiveClassifier
 from skuncertain.exceptions import DataWarning
@@ -187,6 +190,33 @@ def test_labels_that_come_twice_count_once(decimals):
         assert monitor.history_["n_labelled"] == [900]
 
 
+@pytest.mark.parametrize(("n_rows", "first"), [(2000, 5), (2000, 500), (50_000, 100)])
+@pytest.mark.parametrize("repeats", [0, 0.3])
+def test_all_labels_so_far_take_the_place_of_the_first(n_rows, first, repeats):
+    X, y, _ = draw(RNG(0), n_rows)
+    X[RNG(1).random(n_rows) < repeats * (first == 500)] = X[0]
+    X = pd.DataFrame({"x": X[:, 0], "z": X[:, 0].round(1)})
+    model = make_pipeline(
+        make_column_transformer(("passthrough", ["x"])), stated().estimator
+    )
+    monitor = Monitor(clone(model).fit(X, y)).fit(X).update(X, period=0)
+    monitor.update(X[:first], y[:first], period=0)
+    monitor.update(X[: 2 * first][["z", "x"]].assign(day=1), y[: 2 * first], period=0)
+    assert monitor.history_["n_labelled"] == [2 * first]
+
+
+def test_review_outside_the_model():
+    X, y, _ = draw(rng := RNG(0), 20_000)
+    labels = np.where((abs(X[:, 0]) < 1.5) | (rng.random(20_000) < 0.05), y, np.nan)
+    monitor = Monitor(stated()).fit(X, labels).update(X, labels)
+    error = 1 - stated().score(X, y)
+    assert monitor.history_["error"] == [pytest.approx(error, abs=0.015)]
+    assert monitor.alarms_ == []
+    with pytest.warns(DataWarning, match="cannot know"):
+        monitor.update(X, np.where(abs(X[:, 0]) < 1.5, y, np.nan))
+    assert np.isnan(monitor.history_["error"][1])
+
+
 def test_a_table_of_few_values_takes_all_its_labels_so_far():
     X, y, _ = draw(RNG(0), 3000, centre=-3)
     cumulative(monitor := start(RNG(1)), X.round(), y)
@@ -214,6 +244,8 @@ def test_groups_that_are_given_only_sometimes():
     monitor = Monitor(MODEL).fit(X, y, groups=groups).update(X, period=0, groups=groups)
     with pytest.raises(ValueError, match="groups with both"):
         monitor.update(X, y, period=0)
+    with pytest.raises(ValueError, match="Name each group as"):
+        monitor.update(X, y, period=0, groups=groups // 2)
     with pytest.warns(DataWarning, match="reference had groups"):
         monitor.update(X)
 
@@ -225,7 +257,9 @@ def test_groups_that_are_given_only_sometimes():
         (date(2024, 3, 1), np.datetime64("2024-03-01")),
         (pd.Timestamp("2024-03-01 06:00"), "2024-03-01T06:00:00"),
         (pd.Period("2024-03"), "2024-03"),
+        (pd.Timestamp("2024-03-01", tz="UTC"), "2024-03-01T00:00:00.000"),
         (3, "3"),
+        (3, "03"),
         (np.int64(3), 3.0),
         ("May", " may"),
         ((2024, 2), (np.int64(2024), "2")),

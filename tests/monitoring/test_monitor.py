@@ -230,7 +230,7 @@ def test_late_labels_in_parts_and_out_of_order(monitor):
         (lambda m, X, y: m.update(X.assign(signal=np.nan)), "NaN"),
         (lambda m, X, y: m.update(X, period=X["date"]), "one name"),
         (lambda m, X, y: m.update(X, period="May"), "already has its rows"),
-        (lambda m, X, y: m.update(X, y, period="May"), "40 lack a label"),
+        (lambda m, X, y: m.update(*table(50, 3), period="May"), "40 lack a label"),
         (lambda m, X, y: m.fit(X, y == "yes"), "does not know"),
     ],
 )
@@ -378,7 +378,16 @@ def test_amounts_that_came_as_text(form, first):
     "form",
     [
         *("%m/%d/%y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%d %B %Y", "%d.%m.%y"),
-        *("%Y.%m.%d", "%b-%y", "%B %Y", "%G-W%V", "%d%b%Y", "%a, %d %b %Y %H:%M"),
+        *(
+            "%Y%m%d",
+            "%m/%Y",
+            "%Y.%m.%d",
+            "%b-%y",
+            "%B %Y",
+            "%G-W%V",
+            "%d%b%Y",
+            "%a, %d %b %Y %H:%M",
+        ),
     ],
 )
 def test_dates_in_any_form_are_no_change(form):
