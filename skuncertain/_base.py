@@ -14,7 +14,7 @@ from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from ._arrays.answers import as_public, as_target
+from ._arrays.answers import as_public, as_target, has_channel_axis, score_labels
 from ._arrays.containers import is_dataset
 from ._arrays.labels import check_label_count, check_two_classes
 from ._arrays.logits import OUTPUTS
@@ -37,7 +37,7 @@ from ._model.predictor import Predictor
 from ._model.routing import check_weighted_fit, route
 from ._saved import Saved
 from ._seeding import as_seed
-from ._steps.answers import share_wrong
+from ._steps.answers import score_answers
 from ._steps.block import Reducer, samples_by_row, score_named
 from ._steps.chain import Chain, InputStep
 from ._steps.measures import reducer_of
@@ -65,6 +65,7 @@ class BaseWrapper(Wrapper, Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
     # Whether `fit` needs y even around a frozen estimator.
     _needs_labels: ClassVar[bool] = True
     _takes_many_answers: ClassVar[bool] = True
+    _takes_scores: ClassVar[bool] = False  # whether `decision_function` will do
 
     # With metadata routing on, request these by default, as GroupKFold does `groups`.
     __metadata_request__fit: ClassVar = {"groups": True, "sample_weight": True}
@@ -192,7 +193,9 @@ class BaseWrapper(Wrapper, Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
                 f"{type(final).__name__} must be outermost. {NESTING_ORDER}"
             )
         elif isinstance(final, type) or not (
-            hasattr(final, "predict_proba") or template.has_samples
+            hasattr(final, "predict_proba")
+            or template.has_samples
+            or (self._takes_scores and hasattr(final, "decision_function"))
         ):
             raise TypeError(
                 "estimator must be a classifier with predict_proba, such as a torch "
@@ -222,18 +225,19 @@ class BaseWrapper(Wrapper, Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
         may_lack_y: bool = False,
     ) -> FitData:
         """Check the labels, weights and groups of the rows."""
-        n_rows, names = count_rows(X), None
+        n_rows, names, has_channel = count_rows(X), None, False
         weights = None if weights is None else check_weights(weights, n_rows)
         groups = None if groups is None else check_groups(groups, n_rows)
         if y is not None or not may_lack_y:
             y = dataset_targets(X) if y is None and is_dataset(X) else y
-            y, names = as_target(y, template.known_labels)
+            has_channel = has_channel_axis(y)
+            y, names = as_target(y, template.known_labels())
             check_label_count(y, n_rows)
             if y.ndim > 1:
                 self._check_many_answers(template, y)
             elif not template.is_trained:
                 check_two_classes(y)
-        return FitData(X, y, weights, groups, names)
+        return FitData(X, y, weights, groups, names, has_channel=has_channel)
 
     def _check_many_answers(self, template: Description, y: Array) -> None:
         others = [m.final for m in template.leaves if m.has_samples or not m.is_net]
@@ -292,7 +296,10 @@ class BaseWrapper(Wrapper, Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
         -------
         y_log_proba : ndarray of shape (n_samples, n_classes)
         """
-        return self._collect(X, lambda block: as_public(block.log_proba, self._task))
+        found = self._collect(X, lambda block: as_public(block.log_proba, self._task))
+        if found.ndim > 2:
+            found[~found.any(axis=-1)] = -np.inf  # the padding of a shorter row
+        return found
 
     def predict_uncertainty(
         self, X: Data, *, measure: Measure = "auto", reduce: str | None = "mean"
@@ -346,13 +353,9 @@ class BaseWrapper(Wrapper, Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
         With a class for each token or pixel, it is the mean of the rows' accuracies.
         """
         if self._task is None:
-            return super().score(X, y, sample_weight)
-        y = as_target(y, self.classes_)[0]
-        check_label_count(y, count_rows(X := check_rows(X)))
-        (share,) = share_wrong(self._chain(), X, y, self._task)
-        right = 1 - share if self._task.labels is None else share == 0
-        weights = check_weights(sample_weight, len(y)) * (share >= 0)
-        return float(np.average(np.nan_to_num(right), weights=weights))
+            return score_labels(self.predict(X), y, self.classes_, sample_weight)
+        X, y = check_rows(X), as_target(y, self.classes_)[0]
+        return score_answers(self._chain(), X, y, self._task, sample_weight)
 
     def _predict_score(self, X: Data, name: str) -> Array:
         return self._collect(X, score_named(name))

@@ -10,11 +10,7 @@ from sklearn.utils import check_scalar
 from ._arrays.labels import check_label_list
 from ._arrays.logits import OUTPUTS
 from ._arrays.validation import check_option
-from ._messages import warn
 from ._typing import Data
-from .exceptions import NetWarning
-
-_HUB_AXES = {"TokenClassification": -1, "SemanticSegmentation": 1}
 
 
 def from_torch(
@@ -26,6 +22,7 @@ def from_torch(
     select: Callable[[Any], Any] | None = None,
     task: str = "auto",
     class_axis: int | str = "auto",
+    ignore_index: int | str = "auto",
     device: object = None,
     batch_size: int = 32,
 ) -> FrozenEstimator:
@@ -49,13 +46,17 @@ def from_torch(
         a tensor, an array or lists of numbers, or a dict of these.
     select : callable, default=None
         Picks a tensor of shape (n_rows, n_classes), or (n_rows,) for two classes, from
-        what the module returns: a second head, say, or a few answer tokens.
+        what the module returns: a second head, say, or a few answer tokens. Any layers
+        that it uses run in evaluation mode, as the module does.
     task : {"auto", "multiclass", "multilabel"}, default="auto"
         "multilabel" applies a sigmoid to each output. "auto" means "multiclass", unless
         a Hugging Face model's `problem_type` says otherwise and `select` is not given.
     class_axis : {"auto", 1, -1}, default="auto"
         The output's axis of classes, if there is a class for each token or pixel.
         "auto" finds the axis that fits y or `classes`; if both fit, you must choose.
+    ignore_index : int or "auto", default="auto"
+        The label of a token or pixel that has none, as -100 always is. "auto" reads it
+        from the configuration of a Hugging Face model for segmentation.
     device : str or torch.device, default=None
         Where to run; by default, where the module is. Another device gets a copy of it.
     batch_size : int, default=32
@@ -74,49 +75,27 @@ def from_torch(
     >>> MCDropoutClassifier(net).fit([[0.5], [2.0]]).classes_.tolist()
     ['no', 'yes']
     """
-    from ._torch.adapters import adapt
+    from ._torch.adapters import adapt, check_module
+    from ._torch.inference.hub import find_hub
 
+    module = check_module(module)
     check_option(output, "output", ["auto", *OUTPUTS])
     check_scalar(batch_size, "batch_size", Integral, min_val=1)
     for name, function in {"preprocess": preprocess, "select": select}.items():
         if not (function is None or callable(function)):
             raise TypeError(f"{name} must be a function; got {function!r}.")
-    config = getattr(module, "config", None) if select is None else None
     check_option(task, "task", ["auto", "multiclass", "multilabel"])
-    task = _read_task(config) if task == "auto" else task
-    if class_axis != "auto" and not isinstance(class_axis, Integral):
-        raise ValueError(f"class_axis must be 'auto', 1 or -1; got {class_axis!r}.")
-    if class_axis == "auto" and config is not None:
-        class_axis = _HUB_AXES.get(type(module).__name__.partition("For")[2], "auto")
-    classes = _named_outputs(config) if classes is None else classes
+    for name, value in {"class_axis": class_axis, "ignore_index": ignore_index}.items():
+        if value != "auto" and not isinstance(value, Integral):
+            raise ValueError(f"{name} must be 'auto' or an integer; got {value!r}.")
+    hub = find_hub(module) if select is None else None
+    if hub is not None:
+        task = hub.task if task == "auto" else task
+        classes = hub.classes if classes is None else classes
+        if class_axis == "auto" and hub.is_direct:
+            class_axis = hub.class_axis or "auto"
     labels = None if classes is None else check_label_list(classes, "classes")
     options = {"output": output, "select": select, "batch_size": batch_size}
-    options |= {"task": task, "class_axis": class_axis}
+    options |= {"task": "multiclass" if task == "auto" else task}
+    options |= {"class_axis": class_axis, "ignore_index": ignore_index}
     return FrozenEstimator(adapt(module, labels, preprocess, device, **options))
-
-
-def _read_task(config: object) -> str:
-    kind = getattr(config, "problem_type", None)
-    if kind == "regression":
-        raise ValueError(
-            "The model's problem_type is 'regression', so a softmax would misread it. "
-            "If one output is the logit of yes or no, pass "
-            "`select=lambda output: output.logits[:, column]`."
-        )
-    is_binary = getattr(config, "num_labels", None) == 1
-    is_multilabel = kind == "multi_label_classification" and not is_binary
-    return "multilabel" if is_multilabel else "multiclass"
-
-
-def _named_outputs(config: object) -> list[str] | None:
-    names = getattr(config, "id2label", None) or {}
-    labels = [names[key] for key in sorted(names, key=int)]
-    is_default = labels == [f"LABEL_{number}" for number in range(len(labels))]
-    if len(set(labels)) < len(labels):
-        warn(
-            NetWarning,
-            "The model's id2label gives two outputs one name, so its classes are the "
-            "outputs' numbers. Pass `classes` to choose others.",
-        )
-        is_default = True
-    return None if is_default or len(labels) < 2 else labels

@@ -178,6 +178,7 @@ def _central(features: Any, weights: Array, n: int, seed: int) -> Array:
     is_small = n * len(weights) <= _MOST_DISTANCES
     kmeans = KMeans(n if is_small else 2, max_iter=30, random_state=seed)
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        kmeans.set_output(transform="default")
         distances = kmeans.fit_transform(features, sample_weight=weights)
     if is_small:
         order = np.argsort(distances.min(axis=1), kind="stable")

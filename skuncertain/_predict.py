@@ -171,18 +171,18 @@ def predict_all(
     predictor = default_predictor(description, X)
     if caller is not None:
         refuse_many(predictor.task, caller)
-    log_proba, decision, uncertainty, *scores = predictor.collect(
-        X, predictor.labels, lambda b: b.log_proba, lambda b: b.decision, *reducers
+    proba, decision, uncertainty, *scores = predictor.collect(
+        X, predictor.labels, lambda b: b.proba, lambda b: b.decision, *reducers
     )
     classes = (
-        np.arange(log_proba.shape[1]) if predictor.labels is None else predictor.labels
+        np.arange(proba.shape[1]) if predictor.labels is None else predictor.labels
     )
     if has_own_rule(description):
         labels = description.model.predict(X)
     else:
         labels = classes[decision]
     named = dict(zip(names, scores, strict=True))
-    proba = np.exp(as_public(log_proba, predictor.task))
+    proba = as_public(proba, predictor.task)
     if predictor.task and predictor.task.labels is not None:
         classes = predictor.task.labels
     return Predictions(classes, labels, proba, uncertainty, named)
@@ -193,7 +193,7 @@ def read_answers(
 ) -> tuple[Chain, Task, Array, Array]:
     """For a model with many answers, return its chain, task and classes, and y."""
     description = describe_fitted(model)
-    y, names = as_target(y, description.known_labels)
+    y, names = as_target(y, description.known_labels(keeps_fit=True))
     check_label_count(y, count_rows(X))
     predictor = default_predictor(description, X, y)
     if is_multilabel(predictor.task):  # a bare net knows its labels only by number
@@ -216,7 +216,12 @@ def predict_for_review(
     """
     if not has_many(y):
         result = predict_all(model, X, measure)
-        return y, result.labels, result.uncertainty, result.scores
+        return (
+            as_target(y, result.classes)[0],
+            result.labels,
+            result.uncertainty,
+            result.scores,
+        )
     chain, task, _, y = read_answers(model, X := check_rows(X), y)
     description = describe(model)
     reducers = (

@@ -199,12 +199,14 @@ def _warnings(wrapper: Any) -> None:
     _add_if_fitted(wrapper, _fit_warnings=[], _step_warnings=[])
 
 
+@_upgrades("TrainedNet", to=5)
+def _unenlarged(net: Any) -> None:
+    _add(net, ignore_index=-100, enlarges_=False, is_sorted_=False)
+
+
 @_upgrades("Monitor", to=5)
 def _periods(monitor: Any) -> None:
-    from .monitoring._deliveries import Deliveries
-    from .monitoring._period import Period, key_of
-    from .monitoring._served import ServedModel
-
+    parts = import_module(".monitoring._monitor", __package__)
     _add(monitor, columns=None)
     if (lines := vars(monitor).pop("_lines", None)) is None:
         return
@@ -225,10 +227,16 @@ def _periods(monitor: Any) -> None:
             ]
         )
         said = tuple(
-            a[1:3] for a in monitor.alarms_ if key_of(a.period) == key_of(period)
+            a[1:3]
+            for a in monitor.alarms_
+            if parts.key_of(a.period) == parts.key_of(period)
         )
-        state = Period(line, n_rows * shares, None, Deliveries(n_rows), sums, 0, said)
-        periods[key_of(period)] = state if n_labelled < n_rows else Period(line)
+        state = parts.Period(
+            line, n_rows * shares, None, parts.Deliveries(n_rows), sums, 0, said
+        )
+        periods[parts.key_of(period)] = (
+            state if n_labelled < n_rows else parts.Period(line)
+        )
         totals += np.outer([n_rows, n_labelled], shares)
     if monitor._harm.log_cost[-1, 0] > np.log(10) - 1e-9:  # the reference had no labels
         monitor._before["error"] = np.nan
@@ -236,7 +244,7 @@ def _periods(monitor: Any) -> None:
         not np.isnan(np.add(history[n], v)).all() for n, v in monitor._before.items()
     ]
     _add(monitor, _periods=periods, _totals=totals, _tested=np.array(tested))
-    _add(monitor, _served=ServedModel(monitor.model), _has_groups=False)
+    _add(monitor, _served=parts.ServedModel(monitor.model), _has_groups=False)
 
 
 def _exact_vocabularies(encoder: object) -> list[Vocabulary]:

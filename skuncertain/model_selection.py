@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from sklearn.utils.parallel import Parallel, delayed
 
-from ._arrays.answers import as_target
+from ._arrays.answers import as_target, has_channel_axis
 from ._arrays.labels import check_label_count
 from ._arrays.rows import check_rows, count_rows, take_rows
 from ._arrays.splits import Split, make_folds
@@ -77,7 +77,8 @@ def cross_val_uncertainty(
     template = describe(estimator)
     # Refuse a misspelt measure early. Allow a sampler's, as a search may choose one.
     resolve_measure(measure, True, template.measures)
-    X, y = check_rows(X), as_target(y)[0]
+    X, has_channel = check_rows(X), has_channel_axis(y)
+    y = as_target(y, template.known_labels())[0]
     check_label_count(y, count_rows(X))
     folds = make_folds(cv, X, y, groups)
     tested = np.concatenate([test for _, test in folds])
@@ -88,7 +89,9 @@ def cross_val_uncertainty(
     if groups is not None:
         groups = check_groups(groups, len(y))
         params |= pass_on(template, groups=groups)
-    trainer = Trainer(template, FitData(X, y, groups=groups), params, seed)
+    trainer = Trainer(
+        template, FitData(X, y, groups=groups, has_channel=has_channel), params, seed
+    )
     parts = Parallel(n_jobs=n_jobs)(
         delayed(_fold_uncertainty)(trainer, fold, measure) for fold in folds
     )

@@ -1,13 +1,17 @@
 """Targets with many answers per row: multilabel, or a class for each token or pixel."""
 
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
+from sklearn.metrics import accuracy_score
+from sklearn.utils import check_scalar
 
 from .._typing import Array
-from .containers import column_names, to_host
-from .labels import NO_LABEL, as_labels, preview
+from .containers import column_names, stack_rows, to_host
+from .labels import NO_LABEL, as_labels, preview, respell
+from .validation import check_weights
 from .values import Vocabulary
 
 YES_OR_NO = np.arange(2)  # the classes of one label of a multilabel net
@@ -28,6 +32,11 @@ class Task(NamedTuple):
     n_answers: int  # per row, as seen in fit
     labels: Array | None = None  # the names of a multilabel net's labels
     ignored: int = NO_LABEL  # a second value that marks a position as unlabelled
+    # If set, an image's logits are enlarged: to this size or, for (), to the input's.
+    size: tuple[int, ...] | None = None
+    # If each position has several labels, their axis among the answers, and how many.
+    label_axis: int | None = None
+    n_labels: int = 0
 
     def describe(self) -> str:
         return "a class at each position" if self.labels is None else "multilabel"
@@ -53,8 +62,17 @@ def refuse_many(task: Task | None, name: str) -> None:
 def has_many(y: Any) -> bool:
     """Tell whether a target has several answers a row, without reading it all."""
     if isinstance(y, list | tuple):
-        return len(y) > 0 and np.shape(y[0]) not in [(), (1,)]
-    return tuple(getattr(y, "shape", ()))[1:] not in [(), (1,)]
+        if not len(y) or not np.shape(y[0]):
+            return False
+        return any(np.shape(row) not in [(), (1,)] for row in y)
+    shape = tuple(getattr(y, "shape", ()))
+    if (
+        len(shape) == 1
+        and shape[0]
+        and str(y.dtype).lower().startswith(("object", "list"))
+    ):
+        return has_many([next(iter(y))])  # a column of lists
+    return shape[1:] not in [(), (1,)]
 
 
 def as_target(
@@ -62,20 +80,18 @@ def as_target(
 ) -> tuple[Array, Array | None]:
     """Return y as an array, and the names that it gives to its labels or classes.
 
-    With one label per row, y keeps its labels and there are no names. With many
-    answers, y becomes numbers, and the names are a frame's columns or the strings that
-    y held, in the order of `classes`.
+    This is where y's names are matched to a model's `classes`. With one label per row,
+    y keeps its labels, in the spelling of `classes`, and there are no names. With many
+    answers, y becomes numbers. The names are then a frame's columns, as objects, or the
+    tags that y held, as strings. Either are in the order of `classes`.
     """
     if not has_many(y):
-        return as_labels(y, name), None
+        return respell(as_labels(y, name), classes), None
     names = column_names(y)
-    if isinstance(y, list | tuple):
-        if len(set(map(np.shape, y))) > 1:
-            raise ValueError(
-                f"The rows of {name} differ in length. Pad them to one length with "
-                f"{NO_LABEL}, which marks a position without a label."
-            )
-        y = np.array(y, object) if isinstance(np.ravel(y[0])[0], str) else y
+    if isinstance(y, list | tuple) or getattr(y, "ndim", 2) == 1:
+        y = stack_rows(
+            [np.asarray(to_host(row), _dtype_for(row)) for row in y], NO_LABEL
+        )
     y = y.toarray() if sparse.issparse(y) else np.asarray(to_host(y))
     if y.dtype.kind in "OUT":
         if any(isinstance(value, str) for value in y.flat):
@@ -87,18 +103,75 @@ def as_target(
             "NaN. Pass 0 and 1 for multilabel targets. For a class at each position, "
             f"pass class numbers, with {NO_LABEL} where there is no label."
         )
-    if y.ndim > 2 and y.shape[1] == 1:  # segmentation masks often have one channel
+    if has_channel_axis(y):
         y = y[:, 0]
-    if set(map(type, names)) != {str}:
-        return y, None
-    if classes is None or not set(names) & set(classes):
-        return y, np.array(names, object)
-    if sorted(names) != sorted(classes):
+    return _match_columns(y, names, classes, name)
+
+
+def has_channel_axis(y: Any) -> bool:
+    """Tell whether masks have an axis of one channel, which `as_target` drops."""
+    first = (
+        np.shape(y[0]) if isinstance(y, list | tuple) else getattr(y, "shape", ())[1:]
+    )
+    return len(first) > 1 and first[0] == 1
+
+
+def _dtype_for(row: Any) -> Any:
+    """Return a dtype for a row that keeps its tags and its -100 apart."""
+    return object if isinstance(row, list | tuple) and str in map(type, row) else None
+
+
+def _match_columns(
+    y: Array, names: list[Any], classes: Any, name: str
+) -> tuple[Array, Array | None]:
+    are_named = set(map(type, names)) == {str}
+    known = [] if classes is None else np.asarray(classes).tolist()
+    found = Vocabulary(known).find(names)
+    if names and sorted(found) == list(range(len(known))):
+        return y[:, np.argsort(found)], np.array(known, object) if are_named else None
+    # Position serves only if one side has no names. polars makes up such as these.
+    is_made_up = names == [f"column_{number}" for number in range(len(names))]
+    if are_named and not is_made_up and str in map(type, known):
         raise ValueError(
             f"The columns of {name} are {names[:10]}, but the model's labels are "
-            f"{preview(np.asarray(classes))}."
+            f"{preview(np.asarray(classes))}. Rename them or, to match them by "
+            "position, pass an array."
         )
-    return y[:, [names.index(label) for label in classes]], np.array(classes, object)
+    return y, np.array(names, object) if are_named and not is_made_up else None
+
+
+def check_label_names(names: Array | None) -> Array | None:
+    """Return `as_target`'s names for a multilabel y, which must have held no tags."""
+    if names is not None and names.dtype.kind == "U":
+        raise ValueError(
+            f"y holds the words {preview(names)}, but a multilabel y needs 0 and 1, or "
+            "booleans. Compare it with the word for yes, as in y == 'yes'."
+        )
+    return names
+
+
+def score_labels(predicted: Array, y: Any, classes: Any, sample_weight: Any) -> float:
+    """Return the accuracy of a model's `predict`, with y matched to its classes."""
+    y = as_target(y, classes)[0]
+    if y.ndim > 1 and y.shape == predicted.shape:  # a row needs all its labels right
+        y, predicted = (
+            ((y == predicted) | ~is_labelled(y)).all(1),
+            np.ones(len(y), bool),
+        )
+    return float(accuracy_score(y, predicted, sample_weight=sample_weight))
+
+
+def ignoring(y: Any, weights: Any, ignore_index: int) -> tuple[Any, Any]:
+    """Return y and its weights, such that a label of `ignore_index` does not count."""
+    if check_scalar(ignore_index, "ignore_index", Integral) == NO_LABEL:
+        return y, weights
+    values, names = as_target(y)
+    if names is not None or not (is_ignored := values == ignore_index).any():
+        return y, weights
+    if values.ndim > 1:
+        return np.where(is_ignored, np.int16(NO_LABEL), values), weights
+    weights = check_weights(weights, len(values)) * ~is_ignored
+    return np.where(is_ignored, values[is_ignored.argmin()], values), weights
 
 
 def _number_strings(y: Array, classes: Any, name: str) -> tuple[Array, Array]:
@@ -114,7 +187,7 @@ def _number_strings(y: Array, classes: Any, name: str) -> tuple[Array, Array]:
             f"{preview(np.unique(tags[found < 0]))}. Its classes are "
             f"{preview(classes)}."
         )
-    return numbers.reshape(y.shape), classes
+    return numbers.reshape(y.shape), classes.astype(str)
 
 
 def is_labelled(y: Array, ignored: int = NO_LABEL) -> Array:
@@ -126,6 +199,24 @@ def is_one_hot(y: Array) -> bool:
     few = y if y.ndim == 2 else y[:50]
     axes = [axis for axis in (1, -1) if y.shape[axis] > 1]
     return few.min() == 0 and any((few.sum(axis=axis) == 1).all() for axis in axes)
+
+
+def fit_answers(y: Array, shape: tuple[int, ...], task: Task) -> Array:
+    """Return y as class numbers, without the padding that this block lacks."""
+    if y.ndim == len(shape) and task.class_axis is not None:  # one-hot
+        y = np.moveaxis(y, task.class_axis, -1)
+        if y.shape[-1] != shape[-1] or y.min() < 0 or y.sum(axis=-1).max() > 1:
+            raise ValueError(
+                "y has an axis for the classes, but is not one-hot over the net's "
+                f"{shape[-1]}. If its masks may overlap, the net needs a sigmoid for "
+                "each, as with from_torch(..., task='multilabel')."
+            )
+        y = np.where(y.any(axis=-1), y.argmax(axis=-1), NO_LABEL)
+    if y.shape == shape[:-1] or y.ndim != len(shape) - 1:
+        return y
+    part = y[tuple(map(slice, shape[:-1]))]
+    n_kept, n_given = (is_labelled(each, task.ignored).sum() for each in (part, y))
+    return part if n_kept == n_given else y
 
 
 def check_answers(y: Array, shape: tuple[int, ...], ignored: int = NO_LABEL) -> Array:

@@ -57,3 +57,20 @@ def to_host(X: Any) -> Any:
     X = X.detach().cpu()
     is_narrow = X.is_floating_point() and X.element_size() < 4  # NumPy lacks bfloat16
     return (X.float() if is_narrow else X).numpy()
+
+
+def pad_to(array: Any, shape: Any, fill: Any = 0) -> Any:
+    """Extend each axis but the first, at its end, to at least these sizes."""
+    extra = np.subtract(shape[1:], array.shape[1:]).clip(min=0)
+    if not extra.any():
+        return array
+    return np.pad(array, [(0, 0), *((0, n) for n in extra)], constant_values=fill)
+
+
+def stack_rows(rows: list[Any], fill: int) -> Any:
+    """Stack arrays, and pad those that are smaller than the others."""
+    if len(shapes := {row.shape for row in rows}) == 1:
+        return np.array(rows)
+    dtype = np.result_type(np.int8, *{row.dtype for row in rows})
+    shape = 1, *np.max([*shapes], axis=0)
+    return np.vstack([pad_to(row.astype(dtype)[None], shape, fill) for row in rows])

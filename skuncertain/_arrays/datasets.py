@@ -7,7 +7,7 @@ from typing import Any
 from .._typing import Data
 from .containers import is_instance
 
-LABEL_KEYS = ("labels", "label", "target", "y")
+LABEL_KEYS = ("labels", "label", "target", "y", "seg")
 Collate = Callable[[list[Any]], Any]
 
 

@@ -46,6 +46,18 @@ def as_labels(y: Data | None, name: str = "y") -> Array:
     return labels
 
 
+def respell(y: Array, classes: Any) -> Array:
+    """Write labels that differ from a class only in case or blanks as that class."""
+    known = [] if classes is None else np.asarray(classes).tolist()
+    if y.dtype.kind not in "OUT" or set(map(type, known)) != {str}:
+        return y
+    if not (others := [*set(y.tolist()).difference(known)]):
+        return y
+    found = zip(others, Vocabulary(known).find(others), strict=True)
+    spelling = {label: known[at] for label, at in found if at >= 0}
+    return np.array([spelling.get(label, label) for label in y.tolist()], object)
+
+
 def _why_not_labels(kinds: set[type], name: str) -> str:
     names = sorted(kind.__name__ for kind in kinds)
     if len(names) > 1 or names[0] in ("NoneType", "NAType", "NaTType"):

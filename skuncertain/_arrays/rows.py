@@ -16,10 +16,12 @@ from .containers import (
     is_dataset,
     is_instance,
     is_tensor,
+    stack_rows,
     to_host,
     unmask,
 )
 from .datasets import LABEL_KEYS, as_pair, collate_of, load_once, rows_of_loader, subset
+from .labels import NO_LABEL
 from .values import Vocabulary
 
 
@@ -122,8 +124,10 @@ def refuse_columns(frame: Data, known: list) -> None:
 
 
 def is_table(X: Data) -> bool:
-    """Tell whether X has columns, as opposed to being a dict, a Dataset or texts."""
-    return len(getattr(X, "shape", ())) > 1 or isinstance(X, list | tuple)
+    """Tell whether X has columns, unlike images, a dict, a Dataset or texts."""
+    if isinstance(X, list | tuple):
+        return len(getattr(X[0], "shape", ())) < 2
+    return len(getattr(X, "shape", ())) == 2
 
 
 def spread_rows(n_rows: int, at_most: int) -> Array:
@@ -138,15 +142,27 @@ def sample_rows(X: Data, at_most: int) -> Data:
 
 
 def dataset_targets(dataset: Data) -> Array:
-    """Return the labels that a Dataset yields, as its loader would give them."""
-    labels, collate = [], collate_of(dataset)
-    for row in range(len(dataset)):
-        item = dataset[row]
-        collated = None if collate is None else as_pair(collate([item]))[1]
-        if (label := as_pair(item)[1] if collated is None else collated[0]) is None:
+    """Return the labels that a Dataset yields, padded if their shapes differ."""
+    labels = [_label_of(dataset, row) for row in range(len(dataset))]
+    if all(label.size == 1 for label in labels):
+        return np.reshape(labels, -1)
+    for row in spread_rows(len(dataset), 30):
+        if not np.array_equal(labels[row], _label_of(dataset, row)):
             raise ValueError(
-                "The Dataset's rows have no labels. Pass y, in the dataset's order, or "
-                f"yield (inputs, label), or a dict with one of the keys {LABEL_KEYS}."
+                "The Dataset's labels change each time that a row is read, as under "
+                "random crops or flips, so they would not match its inputs. Train the "
+                "net on it yourself, freeze it, and pass rows without such transforms."
             )
-        labels.append(np.array(to_host(label)))
-    return np.reshape(labels, -1) if labels[0].size == 1 else np.array(labels)
+    return stack_rows(labels, NO_LABEL)
+
+
+def _label_of(dataset: Data, row: int) -> Array:
+    """Return a row's label, as the Dataset's loader would give it."""
+    item, collate = dataset[row], collate_of(dataset)
+    collated = None if collate is None else as_pair(collate([item]))[1]
+    if (label := as_pair(item)[1] if collated is None else collated[0]) is None:
+        raise ValueError(
+            "The Dataset's rows have no labels. Pass y, in the dataset's order, or "
+            f"yield (inputs, label), or a dict with one of the keys {LABEL_KEYS}."
+        )
+    return np.array(to_host(label))

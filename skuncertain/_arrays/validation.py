@@ -94,7 +94,7 @@ def import_optional(module: str, extra: str) -> ModuleType:
 
 def check_groups(groups: Data, n_rows: int) -> Array:
     """Return each row's group, in an array whose values can be sorted."""
-    given = groups.to_list() if hasattr(groups, "to_list") else groups
+    given = groups.to_list() if hasattr(groups, "to_list") else to_host(groups)
     values = np.asarray(given)
     if values.shape not in [(n_rows,), (n_rows, 1)]:
         raise ValueError(

@@ -28,6 +28,7 @@ class FitData:
     # labelled one like each stands for, or NaN if none does.
     has_label: Array | None = None
     sampling: Array | None = None
+    has_channel: bool = False  # whether y came as masks with an axis of one channel
 
     def __len__(self) -> int:
         return count_rows(self.X)

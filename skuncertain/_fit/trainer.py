@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from inspect import signature
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 from joblib import Memory, effective_n_jobs
+from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 
 from .._arrays.answers import YES_OR_NO, refuse_many
@@ -96,7 +98,9 @@ class Trainer:
                 seeding(seed, params_named(model, "device").values()),
                 proxied_nets(model, classes, seed, len(data)) as (proxy, nets),
             ):
-                proxy.fit(data.X, data.y, **params)
+                proxy.fit(
+                    data.X, data.y[:, None] if data.has_channel else data.y, **params
+                )
             is_numbered = any(net is describe(model).final for net in nets)
             return Fitted(model, classes if is_numbered else None, *validation)
 
@@ -105,7 +109,7 @@ class Trainer:
             fitted = train()
         else:
             split = data.units, data.groups is None, data.shuffle, needs_validation
-            job = model, data.X, data.y, params, classes, seed, *split
+            job = model, data.X, data.y, data.has_channel, params, classes, seed, *split
             fitted = remember(self.memory, describe(model), job, train)
         if isinstance(fitted.validation, np.ndarray):
             return fitted._replace(validation=np.unique(rows[fitted.validation]))
@@ -157,6 +161,21 @@ def params_named(estimator: Estimator, *names: str) -> dict[str, Any]:
     """Return the parameters with any of these names, nested ones included."""
     params = estimator.get_params()
     return {key: params[key] for key in sorted(params) if key.split("__")[-1] in names}
+
+
+def clear_seeds(model: Estimator, seed: int) -> None:
+    """Drop a clone's own seeds, so that it trains from the one that a `Trainer` has."""
+    final = describe(model).final
+    if not isinstance(final, BaseEstimator) and hasattr(final, "get_params"):
+        # CatBoost lists only the parameters that were set, and has two names for this.
+        given, takes = final.get_params(), signature(type(final)).parameters
+        names = [n for n in ("random_state", "random_seed") if n in given or n in takes]
+        names.sort(key=lambda name: name not in given)
+        final.set_params(**dict.fromkeys(names[:1], seed))
+    states = params_named(model, "random_state")
+    model.set_params(**{name: None for name, value in states.items() if value != seed})
+    # Unlike a random_state, these may not take None.
+    model.set_params(**dict.fromkeys(params_named(model, "seed", "random_seed"), seed))
 
 
 def _set_seeds(model: Estimator, seed: int) -> None:

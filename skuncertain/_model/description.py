@@ -172,15 +172,15 @@ class Description:
         for member in self.members:
             yield from member.leaf_inputs(rows, transform)
 
-    @property
-    def known_labels(self) -> Array | None:
-        """The label names that a fitted wrapper or the innermost net has, if any."""
-        for wrapper in self.wrappers:
-            if wrapper._task is not None:
-                return wrapper.classes_
-        net = self.nested[-1].final
-        is_ours = getattr(net, "is_multilabel_", False)  # so `classes_` are its labels
-        return getattr(net, "classes_" if is_ours else "classes", None)
+    def known_labels(self, keeps_fit: bool = False) -> Array | None:
+        """Return the labels of a model that will not be fitted again, or of its net."""
+        is_frozen = False
+        for part in self.nested:
+            is_frozen |= part.is_frozen
+            is_fitted = not part.is_plain_net and hasattr(part.final, "classes_")
+            if is_fitted and (is_frozen or keeps_fit):
+                return part.final.classes_
+        return getattr(part.final, "classes", None)
 
     @property
     def has_threshold(self) -> bool:

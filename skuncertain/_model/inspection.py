@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from .._arrays.answers import is_multilabel, refuse_many
-from .._arrays.containers import is_instance
+from .._arrays.containers import is_instance, pad_to
 from .._arrays.labels import (
     are_column_numbers,
     column_numbers,
@@ -145,7 +145,7 @@ def _inspect_answers(
     from .._torch.inference.output_kind import read_output
     from .._torch.inference.tasks import find_task
 
-    net, few = model.final, cache(lambda: model.transform(sample_rows(X, 2)))
+    net, few = model.final, cache(lambda: model.transform(sample_rows(X, 8)))
     if (
         model.has_samples
         or (task := find_task(net, few, y, nets.declared_labels(net))) is None
@@ -154,13 +154,13 @@ def _inspect_answers(
     kind, labels = read_output(net, output, few, task), nets.declared_labels(net)
     nets.check_training(net)
     n_classes = 2 if is_multilabel(task) else nets.count_classes(net, few(), kind, task)
-    width = task.n_answers if is_multilabel(task) else n_classes
+    width = task.n_answers if is_multilabel(task) else task.n_labels or n_classes
     if labels is not None and len(labels) != width:
         raise ValueError(
             f"The module has {width} outputs, but the classes are {preview(labels)}. "
             "Give the net's `classes` one entry for each output."
         )
-    if is_multilabel(task) or labels is None:
+    if is_multilabel(task) or task.n_labels or labels is None:
         labels = np.arange(n_classes)
     elif labels.dtype.kind in "iuf" and (labels != np.arange(width)).any():
         raise ValueError(
@@ -189,6 +189,7 @@ def check_batches(
         together = predict(few)
         parts = np.array_split(np.arange(len(together))[::-1], len(together) // 3 or 1)
         apart = [predict(take_rows(few, part.copy())) for part in parts]
+        apart = [pad_to(part, together.shape) for part in apart]
         gap = np.abs(np.concatenate(apart)[::-1] - together).max()
         # Rounding in a quantised net moves the answers less, and noise does no harm.
         if gap > 0.1 and np.allclose(predict(few), together, atol=1e-5):
@@ -220,11 +221,12 @@ def _choose_method(model: Description) -> str:
         owners.pop("sample_proba", None)  # its samples are not calibrated
     # Skip a method if a subclass overrides one of the others, since the inherited
     # method would miss the subclass's change.
-    return next(
+    found = (
         name
         for name, owner in owners.items()
         if not any(owner in other.__mro__[1:] for other in owners.values())
     )
+    return next(found, "decision_function")
 
 
 def _match_labels(

@@ -18,7 +18,7 @@ from sklearn.utils.metadata_routing import (
     MethodMapping,
 )
 
-from .._arrays.answers import as_target
+from .._arrays.answers import as_target, has_channel_axis
 from .._arrays.labels import as_labels, encode
 from .._seeding import seeded
 from .._typing import Array, Data, Estimator, Net
@@ -79,7 +79,8 @@ class NetProxy:
             temporary_checkpoints([self.net] if len(y) < self.n_rows else []),
             seeded(self.seed, [getattr(self.net, "device", None)]),
         ):
-            self.classes_ = train(self.net, X, as_target(y)[0], self.classes, **params)
+            given = as_target(y)[0], self.classes, has_channel_axis(y)
+            self.classes_ = train(self.net, X, *given, **params)
         return self
 
     def predict(self, X: Data) -> Array:

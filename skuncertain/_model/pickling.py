@@ -3,11 +3,13 @@
 import io
 import pickle
 from collections.abc import Mapping
+from importlib import import_module
 from types import MappingProxyType
 from typing import Any
 
 import cloudpickle
 
+from .._arrays.containers import is_tensor
 from .._saved import Saved, stamped, upgrade
 from .description import is_net
 
@@ -64,11 +66,17 @@ class _NetPickler(cloudpickle.Pickler):
         if is_net(obj):
             state = stamped(vars(obj)) if isinstance(obj, Saved) else vars(obj)
             return object.__new__, (type(obj),), state, None, None, _fill
-        return super().reducer_override(obj)
+        return (
+            is_tensor(obj) and _devices().reduce_tensor(obj)
+        ) or super().reducer_override(obj)
+
+
+def _devices() -> Any:
+    return import_module(".._torch.isolation.devices", __package__)  # it imports torch
 
 
 def _fill(net: Any, state: dict[str, Any]) -> None:
-    vars(net).update(state)
+    vars(net).update(state, device=_devices().available(state["device"]))
     upgrade(net)
 
 

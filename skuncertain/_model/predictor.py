@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from .._arrays.answers import Task
+from .._arrays.answers import Task, check_label_names
 from .._arrays.containers import column_names
 from .._arrays.labels import preview
 from .._arrays.rows import frames_in, sample_rows
@@ -69,6 +69,10 @@ class Predictor(NamedTuple):
     def with_labels(self, names: Array | None) -> "Predictor":
         """Name many answers' labels or classes as y does, unless the net names them."""
         if names is None or self.task is None:
+            return self
+        if self.task.labels is not None:
+            check_label_names(names)
+        elif names.dtype == object:  # the columns of a frame are only positions
             return self
         own = self.labels if self.task.labels is None else self.task.labels
         assert own is not None

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._arrays.answers import Task
 from .._arrays.containers import to_host
-from .._arrays.logits import are_probabilities
+from .._arrays.logits import are_probabilities, log_softmax, two_columns
 from .._arrays.rows import count_rows
 from .._steps.averaging import average_passes
 from .._steps.block import Block
@@ -54,6 +54,8 @@ class MethodSource(Source):
                 log_proba = np.log(samples.mean(axis=0))
             elif self.method == "predict_proba":
                 log_proba = np.log(self._call(self.method, X))
+            elif self.method == "decision_function":
+                log_proba = _from_scores(self._call(self.method, X), self.estimator)
             else:
                 log_proba = self._call(self.method, X)
         if log_proba.ndim != 2 or not (
@@ -91,6 +93,18 @@ class MethodSource(Source):
         if method == "sample_proba":
             _check_samples(values, count_rows(X), type(self.estimator).__name__)
         return values
+
+
+def _from_scores(scores: Array, estimator: Any) -> Array:
+    """Take a classifier's scores as logits, as scikit-learn's calibration does."""
+    logits = two_columns(scores.reshape(len(scores), -1))
+    is_pairwise = getattr(estimator, "decision_function_shape", "") == "ovo"
+    if logits.shape[1] != len(estimator.classes_) or (is_pairwise and scores.ndim > 1):
+        raise ValueError(
+            f"{type(estimator).__name__}.decision_function must give one score for "
+            "each class. For an SVM, set decision_function_shape='ovr'."
+        )
+    return log_softmax(logits)
 
 
 def _sums_to_one(log_proba: Array) -> bool:

@@ -5,7 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays.answers import Task, check_answers, is_labelled
+from .._arrays.answers import Task, check_answers, fit_answers, is_labelled
+from .._arrays.labels import check_label_count
+from .._arrays.rows import count_rows
+from .._arrays.validation import check_weights
 from .._typing import Array, Data
 from .block import Block
 
@@ -42,6 +45,7 @@ def iter_labelled(
     start = 0
     for block in chain.blocks(X):
         true = y[start : (start := start + len(block.log_proba))]
+        true = fit_answers(true, block.log_proba.shape, task)
         counts = check_answers(true, block.log_proba.shape, task.ignored)
         if "mask" in block.scores:
             counts &= block.scores["mask"]()
@@ -85,3 +89,12 @@ def share_wrong(
             share = wrong / counts.reshape(len(true), -1).sum(axis=1)
         parts.append((share, *(reducer(block) for reducer in reducers)))
     return list(map(np.concatenate, zip(*parts, strict=True)))
+
+
+def score_answers(chain: Any, X: Data, y: Array, task: Task, weights: Any) -> float:
+    """Return the mean accuracy of the rows. A multilabel row needs all labels right."""
+    check_label_count(y, count_rows(X))
+    (share,) = share_wrong(chain, X, y, task)
+    right = 1 - share if task.labels is None else share == 0
+    weights = check_weights(weights, len(y)) * (share >= 0)
+    return float(np.average(np.nan_to_num(right), weights=weights))

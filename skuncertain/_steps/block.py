@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._arrays.containers import namespace
+from .._arrays.containers import namespace, pad_to
 from .._arrays.logits import log_softmax
 from .._typing import Array
 
@@ -98,15 +98,21 @@ def samples_by_row(block: Block) -> Array:
 
 
 def collect(blocks: Iterable[Block], n_rows: int, *reducers: Reducer) -> list[Array]:
-    """Apply each reducer to every block, and return one array per reducer."""
+    """Apply each reducer to every block, and return one array per reducer.
+
+    Rows with fewer positions than others are padded with zeros.
+    """
     results: list[Array] = []
     start = 0
     for block in blocks:
         parts = [reducer(block) for reducer in reducers]
         results = results or [np.empty((n_rows, *p.shape[1:]), p.dtype) for p in parts]
         stop = start + len(block.log_proba)
-        for result, part in zip(results, parts, strict=True):
-            result[start:stop] = part[: max(n_rows - start, 0)]
+        for i, part in enumerate(parts):
+            if part.shape[1:] != results[i].shape[1:]:
+                results[i] = pad_to(results[i], part.shape)
+                part = pad_to(part, results[i].shape)
+            results[i][start:stop] = part[: max(n_rows - start, 0)]
         start = stop
     if start != n_rows:
         raise ValueError(

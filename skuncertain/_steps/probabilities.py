@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -15,9 +16,13 @@ from .block import Block
 @dataclass(frozen=True, eq=False)
 class Calibrate:
     scale: Callable[[Array], Array]  # from finite logits to better ones
+    has_channels: bool = False  # whether axis 1 holds labels, which `scale` takes last
 
     def __call__(self, block: Block) -> Block:
-        return block.with_logits(self.scale(make_finite(block.log_proba)))
+        logits: Any = make_finite(block.log_proba)
+        if not self.has_channels:
+            return block.with_logits(self.scale(logits))
+        return block.with_logits(self.scale(logits.swapaxes(1, -2)).swapaxes(1, -2))
 
 
 @dataclass(frozen=True, eq=False)

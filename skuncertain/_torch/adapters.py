@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Self
 
@@ -11,18 +12,23 @@ from skorch import NeuralNetClassifier
 from torch import Tensor, nn
 from torch.utils import data
 
-from .._arrays.answers import as_public, is_multilabel
+from .._arrays.answers import Task, as_public, as_target, has_many, score_labels
 from .._arrays.containers import is_dataset
 from .._arrays.datasets import as_pair, collate_of
 from .._arrays.labels import encode
-from .._arrays.logits import log_softmax
-from .._arrays.rows import check_rows, count_rows, iter_chunks
+from .._arrays.rows import check_rows, count_rows, iter_chunks, sample_rows
 from .._saved import Saved, stamped, upgrade
+from .._steps.answers import score_answers
+from .._steps.block import Block
+from .._steps.chain import Chain, Source
 from .._typing import Array, Data
+from .compat import is_offloaded
 from .data.inputs import batch_size_of
 from .inference.output_kind import read_output
 from .inference.outputs import iter_blocks
 from .inference.tasks import find_task
+from .isolation.closures import layers_used_by
+from .isolation.devices import Portable
 from .tensors import ARRAYS, Batch, list_tensors
 
 
@@ -37,13 +43,21 @@ class TrainedNet(Saved, NeuralNetClassifier):
         select: Callable[[Any], Tensor] | None,
         task: str,
         class_axis: int | str,
+        ignore_index: int | str,
         **kwargs: Any,
     ) -> None:
         # Set these first: after its `__init__`, skorch refuses a layer as `select`.
         self.output, self.select = output, select
         self.task, self.class_axis = task, class_axis
-        self.has_positions_ = False  # until a prediction shows otherwise
+        self.ignore_index, self.enlarges_ = ignore_index, True
+        self.has_positions_ = self.is_sorted_ = False  # see `classes_`
         super().__init__(module, **kwargs)
+        self._hold_select()
+
+    def _hold_select(self) -> None:
+        """Let any layers that `select` uses be copied and run as the module is."""
+        if layers := layers_used_by(self.select):
+            self.__dict__["select_"] = _Select(self.select, layers)
 
     @property
     def _output(self) -> str:
@@ -65,7 +79,8 @@ class TrainedNet(Saved, NeuralNetClassifier):
 
     def infer(self, x: Batch, **fit_params: Any) -> Any:
         returned = super().infer(x, **fit_params)
-        return returned if self.select is None else self.select(returned)
+        select = vars(self).get("select_", self.select)
+        return returned if select is None else select(returned)
 
     def initialize_optimizer(self, *args: object, **kwargs: object) -> Self:
         self.optimizer_ = None
@@ -79,44 +94,87 @@ class TrainedNet(Saved, NeuralNetClassifier):
 
     @property
     def classes_(self) -> Array:
-        """The labels, sorted as scorers assume, unless the net has many answers."""
+        """The label of each column of `predict_proba`.
+
+        They are sorted, as scorers assume, unless the net gives many answers. Only a
+        prediction may show that it does, so an order that was read before is kept.
+        """
         if self.classes is None:
             raise AttributeError("To have classes_, pass `classes` to from_torch.")
         has_many = (
             self.is_multilabel_ or self.has_positions_ or self.class_axis != "auto"
         )
-        return self.classes if has_many else np.sort(self.classes)
+        self.is_sorted_ |= not has_many
+        return np.sort(self.classes) if self.is_sorted_ else self.classes
+
+    def _read(self, X: Data, y: Array | None = None) -> tuple[Chain, Task | None]:
+        task = find_task(self, lambda: sample_rows(X, 8), y, self.classes)
+        output = read_output(self, "auto", lambda: X, task)
+        return Chain(_Outputs(self, output, task)), task
 
     def predict_proba(self, X: Data) -> Array:
-        X = check_rows(X)
-        task = find_task(self, lambda: X, None, self.classes)
-        self.has_positions_ = task is not None and not is_multilabel(task)
-        blocks = iter_blocks(self, X, read_output(self, "auto", lambda: X, task), task)
-        parts = [as_public(np.exp(log_softmax(b.log_proba)), task) for b in blocks]
-        if self.classes is None:
-            return np.concatenate(parts)
-        if len(self.classes) != parts[0].shape[-1]:
+        chain, task = self._read(X := check_rows(X))
+        (proba,) = chain.collect(X, lambda block: as_public(block.proba, task))
+        if self.classes is None or (task and task.n_labels):
+            return proba
+        if len(self.classes) != proba.shape[-1]:
             raise ValueError(
-                f"The module has {parts[0].shape[-1]} outputs, but there are "
+                f"The module has {proba.shape[-1]} outputs, but there are "
                 f"{len(self.classes)} classes. Give from_torch one class for each "
                 "output."
             )
-        return np.concatenate(parts)[..., encode(self.classes_, self.classes)]
+        return proba[..., encode(self.classes_, self.classes)]
+
+    def score(self, X: Data, y: Data, sample_weight: Data | None = None) -> float:
+        """Return the accuracy, as a wrapper's `score` does."""
+        if not has_many(y):
+            return score_labels(self.predict(X), y, self.classes, sample_weight)
+        y = as_target(y, self.classes)[0]
+        chain, task = self._read(X := check_rows(X), y)
+        assert task is not None
+        return score_answers(chain, X, y, task, sample_weight)
 
     def predict(self, X: Data) -> Array:
         proba = self.predict_proba(X)
-        if self.is_multilabel_ and not self.has_positions_:
+        if self.is_multilabel_ and proba.ndim == 2:
             return (proba > 0.5).astype(int)
         columns = proba.argmax(axis=-1)
-        return columns if self.classes is None else self.classes_[columns]
+        are_named = self.classes is not None and len(self.classes) == proba.shape[-1]
+        return (
+            self.classes_[columns] if are_named and not self.is_multilabel_ else columns
+        )
 
     # skorch's pickling would save the module twice, and duplicate any shared weights.
     def __getstate__(self) -> dict[str, Any]:
-        return stamped(vars(self))
+        if self.device in (None, "cpu", "meta"):
+            return stamped(vars(self))
+        return stamped({"_parcel": Portable(vars(self))})  # it loads without a GPU
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
+        self.__dict__.update(self.__dict__.pop("_parcel", {}))
         upgrade(self)
+        self._hold_select()
+
+
+@dataclass
+class _Outputs(Source):
+    estimator: TrainedNet
+    output: str
+    task: Task | None
+
+    def blocks(self, X: Data) -> Iterator[Block]:
+        blocks = iter_blocks(self.estimator, X, self.output, self.task)
+        return (block.with_logits(block.log_proba) for block in blocks)
+
+
+class _Select(nn.Module):
+    def __init__(self, function: Any, layers: list[nn.Module]) -> None:
+        super().__init__()
+        self.function, self.layers = function, nn.ModuleList(layers)
+
+    def forward(self, returned: Any) -> Any:
+        return self.function(returned)
 
 
 class PreprocessingNet(TrainedNet):
@@ -194,19 +252,25 @@ def _raw_batch(rows: Data) -> Data:
 
 def _device_of(module: nn.Module, default: str) -> str:
     first = next(chain(module.parameters(), module.buffers()), None)
+    if first is not None and first.is_meta and is_offloaded(module):
+        return "cpu"  # accelerate's hooks move the inputs
     return default if first is None else str(first.device)
 
 
+def check_module(module: object) -> nn.Module:
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"module must be a trained torch.nn.Module; got {module!r}.")
+    return module
+
+
 def adapt(
-    module: object,
+    module: nn.Module,
     classes: Array | None,
     preprocess: Callable[[Data], Batch] | None,
     device: Any,
     **params: Any,
 ) -> TrainedNet:
     """Return an initialised net. The user's module stays on its device."""
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"module must be a trained torch.nn.Module; got {module!r}.")
     home = _device_of(module, "cpu")
     device = home if device is None else str(torch.empty(0, device=device).device)
     if device != home:

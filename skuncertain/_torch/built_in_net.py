@@ -18,6 +18,7 @@ from skorch.utils import data_from_dataset
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset
 
+from .._arrays.answers import score_labels
 from .._arrays.containers import is_dataset, to_host
 from .._arrays.datasets import as_pair
 from .._arrays.labels import as_labels, check_label_list, check_two_classes
@@ -97,6 +98,10 @@ class BuiltInNet(Saved, NeuralNetClassifier):
         if not self.is_multilabel_:
             return super().predict_proba(X)
         return self.forward(X).double().sigmoid().numpy()
+
+    def score(self, X: Data, y: Data, sample_weight: Data | None = None) -> float:
+        """Return the accuracy. A multilabel row is right only if all its labels are."""
+        return score_labels(self.predict(X), y, self.classes_, sample_weight)
 
     def initialize(self) -> Self:
         if not hasattr(self, "classes_inferred_"):

@@ -1,7 +1,10 @@
-"""Every private name of torch or skorch that we use, with its reason."""
+"""Every private name of torch, skorch or accelerate that we use, with its reason."""
 
+import sys
+from contextlib import ExitStack
 from functools import cache
 from operator import attrgetter
+from threading import Lock
 from typing import Any, TypeAlias
 
 import torch
@@ -34,6 +37,38 @@ class OperatorMode(TorchDispatchMode):
 
     def intercept(self, func: Operator, args: tuple, kwargs: dict) -> object:
         raise NotImplementedError
+
+    def __enter__(self) -> Any:
+        EAGER.__enter__()
+        return super().__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        super().__exit__(*error)
+        EAGER.__exit__()
+
+
+class _Eager:
+    """Turns `torch.compile` off, in all threads, for as long as any needs that.
+
+    Code that torch meets under an `OperatorMode` is marked never to be compiled.
+    """
+
+    _lock, _n_users, _undo = Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._n_users and "torch._dynamo" in sys.modules:
+                self._undo.enter_context(torch.compiler.set_stance("force_eager"))
+            self._n_users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._n_users -= 1
+            if not self._n_users:
+                self._undo.close()
+
+
+EAGER = _Eager()
 
 
 def tracking_views(is_on: bool) -> Any:
@@ -68,6 +103,11 @@ def uncompiled(module: Any) -> Any:
     return (
         module._orig_mod if "_orig_mod" in getattr(module, "_modules", ()) else module
     )
+
+
+def is_offloaded(module: nn.Module) -> bool:
+    """Tell whether accelerate's hooks fetch the weights as they are needed."""
+    return any("_hf_hook" in vars(layer) for layer in module.modules())
 
 
 def has_cached_outputs(net: Any) -> bool:

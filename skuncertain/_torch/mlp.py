@@ -16,17 +16,24 @@ from skorch.callbacks import Callback
 from torch import Tensor, nn
 from torch.utils.data import Subset
 
-from .._arrays.answers import ONE_HOT_REMEDY, as_target, has_many, is_one_hot
+from .._arrays.answers import (
+    ONE_HOT_REMEDY,
+    as_target,
+    check_label_names,
+    has_many,
+    is_one_hot,
+)
 from .._arrays.containers import column_names, to_host
 from .._arrays.copies import find_originals
-from .._arrays.labels import encode
+from .._arrays.labels import encode, respell
 from .._arrays.rows import has_fitted_columns, refuse_columns
 from .._arrays.sketch import RowSketch
 from .._arrays.splits import make_holdout
 from .._arrays.validation import check_weights
 from .._typing import Array, Data, Net, RandomState
 from .built_in_net import SMALL_TABLE, BuiltInNet, check_layers, flush_gradient
-from .tensors import as_tensor
+from .data.inputs import check_precision
+from .tensors import as_tensor, has_float64
 from .training.label_encoding import changed
 
 # If a column's mean is this many times its scale, float32 keeps only three digits of
@@ -264,8 +271,11 @@ class MLPNet(BuiltInNet):
         if restart:
             self.is_multilabel_ = has_many(y)
         if not self.is_multilabel_:
-            return self._check_labels(X, y), None
-        y, names = as_target(y)
+            return respell(
+                self._check_labels(X, y), None if restart else self.classes_
+            ), None
+        y, names = as_target(y, self.classes if restart else self.classes_)
+        check_label_names(names)
         if y.ndim != 2 or not np.isin(y, (0, 1)).all():
             raise ValueError(
                 "Unknown label type: MLPNet takes one label for each row or, for "
@@ -306,7 +316,7 @@ class MLPNet(BuiltInNet):
             table = np.asarray(X)
             is_clean = table.ndim == 2 and table.dtype.kind in "biuf"
             if is_clean and np.abs(table).max() < np.finfo(np.float32).max:
-                return table
+                return table if has_float64(self.device) else table.astype(np.float32)
         return self._check_table(X)
 
     def _start(self, X: Any) -> Any:
@@ -315,6 +325,10 @@ class MLPNet(BuiltInNet):
         mean, scale = _scales(X)
         is_far = (np.abs(mean) > _FAR * scale).any()  # as in a timestamp column
         dtype = torch.float64 if is_far else self.module_.mean.dtype
+        if not has_float64(self.device):
+            check_precision(
+                X, torch.zeros(1, dtype=(dtype := torch.float32), device="cpu")
+            )
         if dtype != torch.float64:
             X = check_array(X, accept_sparse=True, dtype=np.float32)
             mean, scale = _scales(X)

@@ -127,3 +127,14 @@ def tensor_contents(tensor: Tensor) -> tuple:
     flat = tensor.detach().to_dense().cpu().contiguous().reshape(-1)
     form = str(tensor.dtype), tuple(tensor.shape), tensor.requires_grad
     return type(tensor), *form, flat.view(torch.uint8).numpy()
+
+
+def has_float64(device: Any) -> bool:
+    """Tell whether a device has float64, which Apple's GPUs lack."""
+    try:
+        return (
+            device == "cpu"
+            or torch.empty(0, dtype=torch.float64, device=device) is not None
+        )
+    except TypeError:
+        return False

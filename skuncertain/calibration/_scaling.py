@@ -8,9 +8,16 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import assert_all_finite, check_consistent_length
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from .._arrays.answers import as_target, flatten_answers, has_many, is_one_hot
+from .._arrays.answers import (
+    as_target,
+    check_label_names,
+    flatten_answers,
+    has_many,
+    is_one_hot,
+    score_labels,
+)
 from .._arrays.containers import namespace, to_host
-from .._arrays.labels import as_labels, column_labels, encode, preview
+from .._arrays.labels import as_labels, column_labels, encode, preview, respell
 from .._arrays.logits import (
     log_softmax,
     make_finite,
@@ -76,6 +83,10 @@ class BaseScaling(ABC, Saved, ClassifierMixin, BaseEstimator):
     def _fit_many(self, X: Data, y: Data, sample_weight: Data | None) -> Self:
         logits, (y, names) = np.asarray(to_host(X)), as_target(y, self.labels)
         is_multilabel = y.ndim == 2 and logits.shape == y.shape
+        if is_multilabel:
+            check_label_names(names)
+        elif names is not None and names.dtype == object:
+            names = None  # the columns of a frame are only positions
         if logits.shape == y.shape and is_one_hot(y):
             raise ValueError(
                 f"X and y both have shape {y.shape}, and y is one-hot. Pass its argmax "
@@ -134,7 +145,7 @@ class BaseScaling(ABC, Saved, ClassifierMixin, BaseEstimator):
     ) -> Self:
         """Fit on all rows, and check the result on the independent ones in `apart`."""
         self._n_labels = 0
-        y = as_labels(y)
+        y = respell(as_labels(y), self.labels)
         X = self._check_logits(X, reset=True)
         check_consistent_length(X, y)
         refuse_probabilities(X[:1000])
@@ -217,6 +228,13 @@ class BaseScaling(ABC, Saved, ClassifierMixin, BaseEstimator):
         if self._n_labels:
             return (log_proba > -np.log(2)).astype(int)
         return self.classes_[log_proba.argmax(axis=-1)]
+
+    def score(self, X: Data, y: Data, sample_weight: Data | None = None) -> float:
+        """Return the accuracy. A row with many answers needs all of them right."""
+        predicted = self.predict(X)
+        if predicted.ndim > 1 and not self._n_labels:
+            predicted = self.predict_log_proba(X).argmax(axis=-1)
+        return score_labels(predicted, y, self.classes_, sample_weight)
 
 
 class TemperatureScaling(BaseScaling):

@@ -37,6 +37,7 @@ class BaseCalibrated(StepWrapper):
     _corrections: Any
     _tilt: Any  # what the model's class weights add to its logits, or None
     subgroups_: Any
+    _takes_scores = True
 
     @abstractmethod
     def _make_calibrator(self, outputs: Outputs) -> BaseScaling:
@@ -76,7 +77,13 @@ class BaseCalibrated(StepWrapper):
             if isinstance(calibrator, TemperatureScaling):  # see `_extend`
                 weights = weights * np.exp(share * pick(each, true))
         if task is not None:
-            n_labels = 0 if task.labels is None else len(task.labels)
+            n_labels = task.n_labels if task.labels is None else len(task.labels)
+            if task.label_axis is not None:
+                size = data.y[0].size // n_labels
+                columns = (
+                    columns // size if task.label_axis == 1 else columns % n_labels
+                )
+                calibrator.set_params(labels=None)
             self.calibrator_ = calibrator._fit_answers(
                 logits, labels, weights, rows, columns, n_labels
             )
@@ -125,7 +132,8 @@ class BaseCalibrated(StepWrapper):
         return block.proba
 
     def _steps(self, subgroup: str) -> list[Step]:
-        steps: list[Step] = [Calibrate(self.calibrator_._scale)]
+        axis = self._task and self._task.label_axis
+        steps: list[Step] = [Calibrate(self.calibrator_._scale, axis == 1)]
         if self._corrections is not None:
             steps.append(CorrectBySubgroup(subgroup, *self._corrections))
         return steps

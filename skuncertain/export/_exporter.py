@@ -12,6 +12,7 @@ import numpy as np
 from .._arrays.answers import as_public
 from .._arrays.rows import check_rows, count_rows, spread_rows, take_rows
 from .._arrays.validation import first_line
+from .._model.copies import copy_model
 from .._model.description import THRESHOLDS
 from .._model.inspection import default_predictor, describe_fitted, inspect
 from .._predict import has_own_rule, predict_all
@@ -20,6 +21,8 @@ from .._steps.measures import reducer_of
 from .._torch.export.networks import as_tensors, take_examples
 from .._torch.export.programs import Program, name_outputs
 from .._torch.export.tracing import N_EXAMPLES
+from .._torch.isolation.devices import on_cpu
+from .._torch.tensors import list_tensors, map_tensors
 from .._typing import Array, Data, Estimator, Measure
 from ._columns import as_inputs
 from ._probes import Probes, row_results
@@ -44,7 +47,11 @@ class Exporter:
     """
 
     def __init__(self, model: Estimator, X: Data, measure: Measure) -> None:
-        self._model, self.X = describe_fitted(model), check_rows(X)
+        # An export runs on the CPU, and an accelerator may round quite differently.
+        model = copy_model(describe_fitted(model).model, on_cpu)
+        self._model = describe_fitted(model)
+        self.X = map_tensors(lambda tensor: tensor.cpu(), X) if list_tensors(X) else X
+        self.X = check_rows(self.X)
         self.measure = self._model.resolve(measure)
         bottom = self._model.nested[-1].final
         self.name = (

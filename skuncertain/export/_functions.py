@@ -66,9 +66,10 @@ def to_module(model: Estimator, X: Data, *, measure: str = "auto") -> "Module":
     tensor([0, 2])
     """
     from .._torch.export.programs import run_module
+    from .._torch.isolation.devices import cpu_by_default
     from ._exporter import Exporter
 
-    with seeded(0):  # restores the random state, in case the net draws from it
+    with seeded(0), cpu_by_default():  # the net may draw random numbers
         exporter = Exporter(model, X, measure)
         for feed in exporter.feeds:
             if feed.transformer is not None:
@@ -123,6 +124,7 @@ def to_onnx(
     """
     for package in ("onnx", "onnxruntime", "onnxscript"):
         import_optional(package, extra="onnx")
+    from .._torch.isolation.devices import cpu_by_default
     from ._exporter import Exporter
     from ._onnx import convert
 
@@ -131,7 +133,7 @@ def to_onnx(
         raise FileNotFoundError(
             f"The folder {str(target.parent)!r} does not exist. Create it."
         )
-    with seeded(0):
+    with seeded(0), cpu_by_default():  # the net may draw random numbers
         exporter = Exporter(model, X, measure)
         with quietly():
             content = convert(exporter)

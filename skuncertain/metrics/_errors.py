@@ -19,6 +19,7 @@ def expected_calibration_error(
     labels: Data | None = None,
     pos_label: Any = None,
     sample_weight: Data | None = None,
+    ignore_index: int = -100,
 ) -> float:
     """Return the expected calibration error (ECE).
 
@@ -62,6 +63,8 @@ def expected_calibration_error(
         the one label to measure.
     sample_weight : array-like of shape (n_samples,), default=None
         A weight of 2 counts as the row twice.
+    ignore_index : int, default=-100
+        The label of a token or pixel that has none, such as 255 in many masks.
 
     Returns
     -------
@@ -79,7 +82,9 @@ def expected_calibration_error(
     >>> round(expected_calibration_error([1, 1, 1, 0], [0.9, 0.9, 0.9, 0.9]), 2)
     0.15
     """
-    forecasts = iter_forecasts(y_true, y_proba, kind, labels, pos_label, sample_weight)
+    forecasts = iter_forecasts(
+        y_true, y_proba, kind, labels, pos_label, sample_weight, ignore_index
+    )
     binned = (make_bins(forecast, n_bins, strategy) for forecast in forecasts)
     return float(np.mean([mean_gap(bins) for bins in binned]))
 
@@ -98,6 +103,7 @@ def maximum_calibration_error(
     labels: Data | None = None,
     pos_label: Any = None,
     sample_weight: Data | None = None,
+    ignore_index: int = -100,
 ) -> float:
     """Return the largest calibration gap of any bin.
 
@@ -110,7 +116,7 @@ def maximum_calibration_error(
     y_true, y_proba : array-like
         True labels and probabilities, as in :func:`expected_calibration_error`. Each
         row may have one class, several labels, or a class for each token or pixel.
-    n_bins, strategy, kind, labels, pos_label, sample_weight : optional
+    n_bins, strategy, kind, labels, pos_label, sample_weight, ignore_index : optional
         See :func:`expected_calibration_error`. "classwise" averages the largest
         calibration gap of each class.
 
@@ -130,7 +136,9 @@ def maximum_calibration_error(
     >>> maximum_calibration_error([0, 0, 1], [0.25, 0.25, 0.5])
     0.5
     """
-    forecasts = iter_forecasts(y_true, y_proba, kind, labels, pos_label, sample_weight)
+    forecasts = iter_forecasts(
+        y_true, y_proba, kind, labels, pos_label, sample_weight, ignore_index
+    )
     binned = (make_bins(forecast, n_bins, strategy) for forecast in forecasts)
     return float(np.mean([np.abs(bins.gap).max() for bins in binned]))
 
@@ -145,6 +153,7 @@ def debiased_calibration_error(
     labels: Data | None = None,
     pos_label: Any = None,
     sample_weight: Data | None = None,
+    ignore_index: int = -100,
 ) -> float:
     """Return a calibration error that is corrected for sampling noise.
 
@@ -158,7 +167,7 @@ def debiased_calibration_error(
     y_true, y_proba : array-like
         True labels and probabilities, as in :func:`expected_calibration_error`. Each
         row may have one class, several labels, or a class for each token or pixel.
-    n_bins, strategy, kind, labels, pos_label : optional
+    n_bins, strategy, kind, labels, pos_label, ignore_index : optional
         See :func:`expected_calibration_error`; here bins hold equal weight by default.
         "classwise" averages the classes' squared errors, then takes the root.
     sample_weight : array-like of shape (n_samples,), default=None
@@ -185,7 +194,9 @@ def debiased_calibration_error(
     >>> round(debiased_calibration_error(y * 1000, proba * 1000), 2)
     0.15
     """
-    forecasts = iter_forecasts(y_true, y_proba, kind, labels, pos_label, sample_weight)
+    forecasts = iter_forecasts(
+        y_true, y_proba, kind, labels, pos_label, sample_weight, ignore_index
+    )
     binned = (make_bins(forecast, n_bins, strategy) for forecast in forecasts)
     square = np.mean([bins.debiased_square for bins in binned])
     return float(np.sqrt(np.maximum(square, 0.0)))

@@ -9,14 +9,16 @@ from sklearn.utils import check_array
 from .._arrays.answers import (
     YES_OR_NO,
     as_target,
+    check_label_names,
     flatten_answers,
     has_many,
+    ignoring,
     is_one_hot,
 )
 from .._arrays.containers import to_host
 from .._arrays.evidence import Evidence
 from .._arrays.labels import (
-    as_labels,
+    NO_LABEL,
     column_labels,
     columns_named,
     find_columns,
@@ -61,16 +63,18 @@ def iter_forecasts(
     labels: Data | None,
     pos_label: Any,
     sample_weight: Data | None,
+    ignore_index: int = NO_LABEL,
     pools_labels: bool = False,
 ) -> Iterator[Forecast]:
     """Check a metric's input, and yield its forecast, or one a class or label."""
     check_option(kind, "kind", KINDS)
+    y_true, sample_weight = ignoring(y_true, sample_weight, ignore_index)
     if has_many(y_true):
         yield from _iter_answers(
             y_true, y_proba, kind, labels, pos_label, sample_weight, pools_labels
         )
         return
-    y, proba = as_labels(y_true, "y_true"), check_proba(y_proba)
+    y, proba = as_target(y_true, labels, "y_true")[0], check_proba(y_proba)
     if len(y) != len(proba):
         raise ValueError(
             f"y_true has {len(y)} rows and y_proba has {len(proba)}: found "
@@ -130,7 +134,9 @@ def _iter_answers(
     proba, true, rows, columns = flatten_answers(proba, y)
     weights, labels = (
         check_weights(weights, len(y))[rows],
-        names if labels is None else labels,
+        names
+        if labels is None and (is_multilabel or names is None or names.dtype != object)
+        else labels,
     )
     parts: list[tuple[Any, Any]] = [(None, weights > 0)]
     if not is_multilabel:
@@ -140,7 +146,10 @@ def _iter_answers(
         )
         true = labels[true]
     else:
-        names = np.arange(y.shape[1]) if labels is None else np.asarray(labels)
+        check_label_names(names)
+        names = column_labels(
+            y, y.shape[1], np.arange(y.shape[1]) if labels is None else labels
+        )
         if (
             kind == "classwise"
             or (kind == "auto" and not pools)
@@ -168,6 +177,7 @@ def one_forecast(
     labels: Data | None,
     pos_label: Any,
     sample_weight: Data | None,
+    ignore_index: int = NO_LABEL,
     groups: Data | None = None,
 ) -> Forecast:
     """Like `iter_forecasts`, for a result that cannot be averaged over classes."""
@@ -176,6 +186,7 @@ def one_forecast(
             "kind='classwise' is not available here. Take one class at a time, with "
             "kind='positive' and pos_label."
         )
+    y_true, sample_weight = ignoring(y_true, sample_weight, ignore_index)
     given = y_true, y_proba, kind, labels, pos_label
     if groups is None:
         return next(iter_forecasts(*given, sample_weight, pools_labels=True))

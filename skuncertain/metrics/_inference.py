@@ -26,6 +26,7 @@ def calibration_error_interval(
     labels: Data | None = None,
     pos_label: Any = None,
     sample_weight: Data | None = None,
+    ignore_index: int = -100,
     groups: Data | None = None,
 ) -> tuple[float, float]:
     """Return a confidence interval for the true calibration error.
@@ -46,7 +47,7 @@ def calibration_error_interval(
         row may have one class, several labels, or a class for each token or pixel.
     confidence_level : float, default=0.95
         How often the interval should hold the true error.
-    n_bins, strategy, kind, labels, pos_label, sample_weight : optional
+    n_bins, strategy, kind, labels, pos_label, sample_weight, ignore_index : optional
         See :func:`debiased_calibration_error`. `kind` cannot be "classwise".
     groups : array-like of shape (n_samples,), default=None
         Each row's group, such as its patient, if only the groups are independent. Each
@@ -66,7 +67,7 @@ def calibration_error_interval(
     """
     check_fraction(confidence_level, "confidence_level")
     forecast = one_forecast(
-        y_true, y_proba, kind, labels, pos_label, sample_weight, groups
+        y_true, y_proba, kind, labels, pos_label, sample_weight, ignore_index, groups
     )
     return error_interval(make_bins(forecast, n_bins, strategy), confidence_level)
 
@@ -121,6 +122,7 @@ def calibration_test(
     labels: Data | None = None,
     pos_label: Any = None,
     sample_weight: Data | None = None,
+    ignore_index: int = -100,
     groups: Data | None = None,
 ) -> CalibrationTestResult:
     """Test the hypothesis that the probabilities are calibrated.
@@ -142,7 +144,7 @@ def calibration_test(
         Controls the draws.
     n_resamples : int, default=999
         Number of draws. The p-value is at least `1 / (n_resamples + 1)`.
-    n_bins, strategy, kind, labels, pos_label, sample_weight : optional
+    n_bins, strategy, kind, labels, pos_label, sample_weight, ignore_index : optional
         See :func:`debiased_calibration_error`. `kind` cannot be "classwise".
     groups : array-like of shape (n_samples,), default=None
         Each row's group, such as its patient, if only the groups are independent. Each
@@ -166,7 +168,7 @@ def calibration_test(
     """
     check_scalar(n_resamples, "n_resamples", Integral, min_val=1)
     forecast = one_forecast(
-        y_true, y_proba, kind, labels, pos_label, sample_weight, groups
+        y_true, y_proba, kind, labels, pos_label, sample_weight, ignore_index, groups
     )
     bins = make_bins(forecast, n_bins, strategy)
     rng = check_random_state(random_state)

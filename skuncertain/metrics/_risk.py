@@ -4,15 +4,20 @@ import numpy as np
 from scipy.special import digamma
 from sklearn.utils import assert_all_finite, check_array, check_consistent_length
 
-from .._arrays.answers import as_target, has_many, is_labelled
-from .._arrays.containers import to_host
+from .._arrays.answers import as_target, has_many, ignoring, is_labelled
+from .._arrays.containers import column_names, to_host
 from .._arrays.labels import as_labels, distinct, preview, refuse_padding
 from .._arrays.validation import check_weights, count_fitted_rows
 from .._typing import Array, Data
 
 
 def risk_coverage_curve(
-    y_true: Data, y_pred: Data, uncertainty: Data, *, sample_weight: Data | None = None
+    y_true: Data,
+    y_pred: Data,
+    uncertainty: Data,
+    *,
+    sample_weight: Data | None = None,
+    ignore_index: int = -100,
 ) -> tuple[Array, Array, Array]:
     """Return the error rate of the accepted rows, at each threshold of uncertainty.
 
@@ -29,6 +34,8 @@ def risk_coverage_curve(
         Higher means less sure.
     sample_weight : array-like of shape (n_samples,), default=None
         A weight of 2 counts as the row twice.
+    ignore_index : int, default=-100
+        The label of a token or pixel that has none, such as 255 in many masks.
 
     Returns
     -------
@@ -50,13 +57,20 @@ def risk_coverage_curve(
     >>> risk_coverage_curve([0, 1, 1, 0], [0, 1, 0, 0], [0.1, 0.2, 0.4, 0.4])
     (array([0.25, 0.5 , 1.  ]), array([0.  , 0.  , 0.25]), array([0.1, 0.2, 0.4]))
     """
-    thresholds, rows, errors = _tally(y_true, y_pred, uncertainty, sample_weight)
+    thresholds, rows, errors = _tally(
+        *ignoring(y_true, sample_weight, ignore_index), y_pred, uncertainty
+    )
     accepted = np.cumsum(rows)
     return accepted / accepted[-1], np.cumsum(errors) / accepted, thresholds
 
 
 def aurc(
-    y_true: Data, y_pred: Data, uncertainty: Data, *, sample_weight: Data | None = None
+    y_true: Data,
+    y_pred: Data,
+    uncertainty: Data,
+    *,
+    sample_weight: Data | None = None,
+    ignore_index: int = -100,
 ) -> float:
     """Return the area under the risk-coverage curve (AURC).
 
@@ -67,7 +81,7 @@ def aurc(
 
     Parameters
     ----------
-    y_true, y_pred, uncertainty, sample_weight : array-like of shape (n_samples,)
+    y_true, y_pred, uncertainty, sample_weight, ignore_index : any
         See :func:`risk_coverage_curve`.
 
     Returns
@@ -86,7 +100,9 @@ def aurc(
     >>> round(aurc([0, 1, 1, 0], [0, 1, 0, 0], [0.1, 0.2, 0.4, 0.3]), 4)
     0.0625
     """
-    _, rows, errors = _tally(y_true, y_pred, uncertainty, sample_weight)
+    _, rows, errors = _tally(
+        *ignoring(y_true, sample_weight, ignore_index), y_pred, uncertainty
+    )
     after = np.cumsum(rows)
     before, rate = after - rows, errors / rows
     # Within a tie, errors accrue evenly: the risk at k is rate + surplus / k.
@@ -100,7 +116,7 @@ def find_errors(y_true: Data, y_pred: Data) -> Array:
     if has_many(y_true):  # a row is wrong if any of its answers is
         predicted, true = (
             np.asarray(to_host(y_pred)),
-            as_target(y_true, name="y_true")[0],
+            as_target(y_true, column_names(y_pred) or None, "y_true")[0],
         )
         if predicted.dtype.kind not in "biuf" or true.shape != predicted.shape:
             raise ValueError(
@@ -139,7 +155,7 @@ def check_uncertainty(uncertainty: Data, n_rows: int) -> Array:
 
 
 def _tally(
-    y_true: Data, y_pred: Data, uncertainty: Data, sample_weight: Data | None
+    y_true: Data, sample_weight: Data | None, y_pred: Data, uncertainty: Data
 ) -> tuple[Array, Array, Array]:
     """Return each distinct uncertainty, with its numbers of rows and of errors."""
     wrong = find_errors(y_true, y_pred)

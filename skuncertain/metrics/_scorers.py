@@ -11,9 +11,9 @@ from typing import Any, Self
 import numpy as np
 from sklearn.utils.metadata_routing import MetadataRequest
 
-from .._arrays.answers import as_public, as_target, flatten_answers, has_many
+from .._arrays.answers import as_public, as_target, flatten_answers, has_many, ignoring
 from .._arrays.containers import is_dataset
-from .._arrays.labels import NO_LABEL, as_labels, find_columns, refuse_padding
+from .._arrays.labels import NO_LABEL, find_columns, refuse_padding
 from .._arrays.rows import check_rows, count_rows, dataset_targets
 from .._arrays.validation import check_weights
 from .._model.description import describe
@@ -103,6 +103,8 @@ def _calibration_loss(
     metric: Callable[..., float],
     **options: Any,
 ) -> float:
+    ignored = options.pop("ignore_index", NO_LABEL)
+    y, options["sample_weight"] = ignoring(y, options["sample_weight"], ignored)
     y, proba, labels = predict_with_labels(estimator, X, y)
     return metric(y, proba, labels=labels, **options)
 
@@ -146,6 +148,7 @@ def make_ece_scorer(
     # A search turns a scorer's error into NaN, so try the options here, where it
     # raises.
     trial = options | {"pos_label": None} if "pos_label" in options else options
+    trial = {name: value for name, value in trial.items() if name != "ignore_index"}
     if not isinstance(metric([0, 1], [0.2, 0.8], labels=[0, 1], **trial), Real):
         raise TypeError("metric must return one number, as the calibration errors do.")
     return Scorer(_calibration_loss, metric=metric, **options)
@@ -162,7 +165,7 @@ def _log_loss(estimator: Classifier, X: Any, y: Any, sample_weight: Any) -> floa
             check_weights(sample_weight, count_rows(X)),
         )
         sample_weight = weights[rows]
-    y, labels = as_labels(y), np.asarray(labels)
+    y, labels = as_target(y, labels)[0], np.asarray(labels)
     refuse_padding(y, labels)
     true = find_columns(y, labels)
     stated = np.where(true >= 0, proba[np.arange(len(true)), true], 0).astype(float)

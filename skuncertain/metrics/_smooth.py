@@ -21,6 +21,7 @@ def smooth_calibration_error(
     labels: Data | None = None,
     pos_label: Any = None,
     sample_weight: Data | None = None,
+    ignore_index: int = -100,
 ) -> float:
     """Return a calibration error that needs no bins (the smooth ECE).
 
@@ -34,7 +35,7 @@ def smooth_calibration_error(
     y_true, y_proba : array-like
         True labels and probabilities, as in :func:`expected_calibration_error`. Each
         row may have one class, several labels, or a class for each token or pixel.
-    kind, labels, pos_label, sample_weight : optional
+    kind, labels, pos_label, sample_weight, ignore_index : optional
         See :func:`expected_calibration_error`.
 
     Returns
@@ -53,7 +54,9 @@ def smooth_calibration_error(
     >>> round(smooth_calibration_error([1, 1, 1, 0], [0.9, 0.9, 0.9, 0.9]), 2)
     0.15
     """
-    forecasts = iter_forecasts(y_true, y_proba, kind, labels, pos_label, sample_weight)
+    forecasts = iter_forecasts(
+        y_true, y_proba, kind, labels, pos_label, sample_weight, ignore_index
+    )
     return float(np.mean([_smooth_error(forecast) for forecast in forecasts]))
 
 

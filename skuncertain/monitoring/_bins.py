@@ -159,10 +159,8 @@ def _choose_bins(column: Array, is_category: bool) -> tuple[Any, Array]:
 def _are_amounts(column: Array) -> bool:
     """Tell whether text holds numbers, as a CSV column does if one cell has a "?"."""
     words = set(columns.as_words(column)) - {""}
-    if (
-        all(map(_DATE.match, words))
-        or (all(map(str.isdigit, words))
-        and len(set(map(len, words))) == 1)
+    if all(map(_DATE.match, words)) or (
+        all(map(str.isdigit, words)) and len(set(map(len, words))) == 1
     ):
         return False  # dates, codes or identifiers
     is_number = np.isfinite(list(map(_read_number, words)))

@@ -6,6 +6,7 @@ import numpy as np
 from sklearn.base import BaseEstimator
 
 from .._base import weights_module
+from .._model.copies import copy_model
 from .._model.description import describe, is_net
 from .._predict import predict_all
 from .._typing import Data, Estimator, Net
@@ -15,7 +16,7 @@ class ServedModel:
     """A copy of a model's estimators and arrays. It shares all else, such as nets."""
 
     def __init__(self, model: Estimator) -> None:
-        self.model = _copy(model, {})
+        self.model = copy_model(model)
         self.weights: list[Any] = []
 
     @property
@@ -49,27 +50,12 @@ class ServedModel:
         )
 
 
-def _is_copied(value: object) -> bool:
-    return isinstance(value, BaseEstimator) and not is_net(value)
-
-
-def _copy(value: Any, copies: dict[int, Any]) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(_copy(item, copies) for item in value)
-    if not _is_copied(value):
-        return value.copy() if type(value) is np.ndarray else value
-    if id(value) not in copies:
-        copies[id(value)] = twin = object.__new__(type(value))
-        vars(twin).update({k: _copy(v, copies) for k, v in vars(value).items()})
-    return copies[id(value)]
-
-
 def _is_same(copy: Any, value: Any, seen: set[int]) -> bool:
     if copy is value or id(copy) in seen:
         return True
     if type(copy) is not type(value):
         return False
-    if _is_copied(copy):
+    if isinstance(copy, BaseEstimator) and not is_net(copy):
         seen.add(id(copy))
         now = vars(value)
         return all(_is_same(v, now.get(k), seen) for k, v in vars(copy).items())

@@ -22,7 +22,6 @@ _WIDTH = 2.5  # of a bar or a stem, in points
 _FEW = "\N{MULTIPLICATION SIGN} too few rows to judge"
 _MARKERS = "os^Dv"
 _TOPS = np.outer([1e-4, 1e-3, 1e-2, 1e-1], [1, 1.5, 2, 3, 5]).ravel()
-_MOST_ROWS = 1e9  # cap on a bin's size for the band; far larger ones hang SciPy
 
 
 class ReliabilityDisplay:
@@ -157,6 +156,7 @@ class ReliabilityDisplay:
         labels: Data | None = None,
         pos_label: Any = None,
         sample_weight: Data | None = None,
+        ignore_index: int = -100,
         confidence_level: float = 0.95,
         min_rows: float = 10,
         name: str | None = None,
@@ -167,9 +167,11 @@ class ReliabilityDisplay:
 
         Parameters
         ----------
-        y_true, y_proba, n_bins, strategy, kind, labels, pos_label, sample_weight : any
+        y_true, y_proba, n_bins, strategy, kind, labels, pos_label : any
             See :func:`skuncertain.metrics.expected_calibration_error`. `kind` cannot be
             "classwise": plot one class at a time with "positive" and `pos_label`.
+        sample_weight, ignore_index : any
+            See the same function.
         confidence_level : float, default=0.95
             How often a calibrated model's bin falls inside its band.
         min_rows : float, default=10
@@ -187,14 +189,16 @@ class ReliabilityDisplay:
         display : ReliabilityDisplay
         """
         check_fraction(confidence_level, "confidence_level")
-        forecast = one_forecast(y_true, y_proba, kind, labels, pos_label, sample_weight)
+        forecast = one_forecast(
+            y_true, y_proba, kind, labels, pos_label, sample_weight, ignore_index
+        )
         bins = make_bins(forecast, n_bins, strategy)
         display = cls._from_bins(bins, confidence_level, name)
         return display.plot(ax, min_rows=min_rows, **kwargs)
 
     @classmethod
     def _from_bins(cls, bins: Bins, confidence_level: float, name: str | None) -> Self:
-        size = np.rint(bins.size).clip(max=_MOST_ROWS)
+        size = np.rint(bins.size)
         return cls(
             prob_pred=bins.proba,
             prob_true=bins.frequency,

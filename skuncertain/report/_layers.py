@@ -33,7 +33,7 @@ def list_layers(model: Description) -> list[tuple[str, str, dict[str, str]]]:
 
 def _maker(part: object) -> Any:
     """Return the class or the function that a user calls to make this."""
-    is_adapted = is_instance(part, "skuncertain._torch.adapters", "TrainedNet")
+    is_adapted = is_net(part) and hasattr(part, "has_positions_")
     return from_torch if is_adapted else type(part)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import groupby
 from numbers import Integral
 from typing import Any
 
@@ -13,10 +14,10 @@ from sklearn.utils.parallel import Parallel, delayed
 from tqdm import tqdm
 
 from .._arrays.labels import is_among, preview
-from .._arrays.rows import count_rows, iter_chunks, sample_rows
+from .._arrays.rows import iter_chunks, sample_rows
 from .._arrays.validation import check_patterns
 from .._base import NESTING_ORDER, BaseWrapper
-from .._fit.trainer import Fitted, Trainer, params_named
+from .._fit.trainer import Fitted, Trainer, clear_seeds
 from .._model.description import Description, describe
 from .._model.inspection import check_batches
 from .._model.net_proxy import clone_deeply
@@ -26,7 +27,7 @@ from .._model.routing import check_weighted_fit, pass_on
 from .._seeding import draw_seed
 from .._steps.answers import subsample_answers
 from .._steps.averaging import average_members
-from .._steps.block import BLOCK_VALUES, Block, collect, samples_by_row
+from .._steps.block import BLOCK_VALUES, Block, collect, samples_by_row, score_named
 from .._steps.chain import Chain, Source
 from .._typing import Array, Data, Estimator, MemoryLike, Net, RandomState
 
@@ -289,25 +290,25 @@ class MemberSource(Source):
         width = fitted.n_passes_ * len(fitted._answer_classes)
         width *= fitted._task.n_answers if fitted._task else 1
         for rows in iter_chunks(X, max(4 * BLOCK_VALUES // width, 1)):
-            yield average_members([_read_member(m, rows) for m in self.members])
+            each = [_read_member(member, rows) for member in self.members]
+            yield from map(average_members, zip(*each, strict=True))
 
     def trace(self, tracer: Any) -> Callable[[], Block]:
         members = list(map(tracer.chain, self.members))
         return lambda: average_members([member() for member in members])
 
 
-def _read_member(member: Chain, X: Data) -> Any:
-    """Return a member's passes for all rows as one block. A non-sampler has one."""
-    blocks = list(member.blocks(X))
-    log_proba, samples = collect(
-        blocks, count_rows(X), lambda b: b.log_proba, samples_by_row
-    )
-    whole = Block(log_proba, samples.swapaxes(0, 1))
-    if "mask" not in blocks[0].scores:
-        return whole
-    return whole.with_scores(
-        mask=lambda: np.concatenate([b.scores["mask"]() for b in blocks])
-    )
+def _read_member(member: Chain, X: Data) -> Iterator[Block]:
+    """Yield a member's passes, in one block for each run of rows of one shape."""
+    for _, run in groupby(member.blocks(X), lambda block: block.log_proba.shape[1:]):
+        blocks = list(run)
+        n_rows = sum(len(block.log_proba) for block in blocks)
+        reducers = [score_named("mask")] if "mask" in blocks[0].scores else []
+        log_proba, samples, *masks = collect(
+            blocks, n_rows, lambda block: block.log_proba, samples_by_row, *reducers
+        )
+        scores = {"mask": masks[0].copy} if masks else {}
+        yield Block(log_proba, samples.swapaxes(0, 1), scores)
 
 
 def _nets(member: Estimator) -> list[Net]:
@@ -340,10 +341,7 @@ def _fit_member(
 ) -> PicklableNets:
     member = clone_deeply(trainer.template)
     if reseeds:
-        member.set_params(**dict.fromkeys(params_named(member, "random_state")))
-        # Unlike a random_state, these may not take None.
-        others = params_named(member, "seed", "random_seed")
-        member.set_params(**dict.fromkeys(others, seed))
+        clear_seeds(member, seed)
     for net in describe(member).nets:
         from .._torch.training.checkpoints import nest_checkpoints
         from .._torch.training.reinitialisation import redraw_weights

@@ -314,11 +314,16 @@ Temperature = sku.TemperatureCalibratedClassifier
             Temperature(sku.from_torch(Tagger())),
             TOKENS,
             TAGS[:, 0],
-            "pool the positions",
+            "pool them for one",
         ),
         (Temperature(sku.from_torch(Tagger())), SQUARE, TAGS[:, :3], "class_axis"),
         (Temperature(sku.from_torch(Tagger())), TOKENS, abs(TAGS), r"y holds \[100\]"),
-        (Temperature(sku.from_torch(Tagger())), TOKENS, [[0, 1], [1]] * 80, "Pad them"),
+        (
+            Temperature(sku.from_torch(Tagger())),
+            TOKENS,
+            [[0, 1], [1]] * 80,
+            r"y has shape \(160, 2\)",
+        ),
         (Temperature(toys.net(**BCE)), TABLE, 2 * LABELS - 1, r"only \[0, 1\]"),
         (Temperature(toys.net(**BCE, classes=[0, 1])), TABLE, LABELS, "has 3 outputs"),
         (

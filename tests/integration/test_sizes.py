@@ -83,8 +83,8 @@ def test_a_net_at_chance_is_not_accused_of_another_order():
             SelectiveClassifier(lookup(30)).fit(X, y)
 
 
-def test_huge_weights_give_a_plot():
+def test_huge_weights_do_not_narrow_the_band():
     display = ReliabilityDisplay.from_predictions(
         [0, 1, 1, 0], [0.3, 0.3, 0.8, 0.8], sample_weight=[1e17] * 4
     )
-    assert np.abs(display.band - [0.3, 0.8]).max() < 1e-4
+    assert display.band.tolist() == [[0, 0], [1, 1]]

@@ -8,6 +8,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import interpolate
 from torch.utils.data import DataLoader
 
 from ..._arrays.answers import Task, is_multilabel
@@ -22,6 +23,7 @@ from ..isolation.copies import ModuleCopy, cache_for, shallow_copy
 from ..tensors import ARRAYS, Batch, agree, list_tensors, map_tensors, with_tensors
 from .inputs import (
     STRINGS_REMEDY,
+    as_arguments,
     as_arrays,
     batch_size_of,
     cast_batch,
@@ -117,9 +119,28 @@ def as_answers(
     if task.class_axis is None:
         values = values[..., None]
     elif task.class_axis == 1:
+        if task.size is not None:  # as transformers does for its loss
+            flat, size = (
+                values.flatten(0, n_leading - 1),
+                task.size or image_size(inputs),
+            )
+            flat = interpolate(flat, size, mode="bilinear", align_corners=False)
+            values = flat.unflatten(0, (*values.shape[: n_leading - 1], -1))
         values = values.movedim(n_leading, -1)
-    is_seen = mask_in(inputs, values.shape[n_leading:-1])
-    return values, None if is_multilabel(task) else is_seen
+    if is_multilabel(task):
+        return values, None
+    answers = values.shape[n_leading:-1]
+    is_seen = mask_in(inputs, answers)
+    # With several labels for each token, the mask lacks their axis.
+    if is_seen is None and task.class_axis is None and len(answers) == 2:
+        for axis in [1] if task.label_axis == 1 else [2, 1]:
+            if (found := mask_in(inputs, (answers[2 - axis],))) is not None:
+                return values, found.unsqueeze(axis).expand(-1, *answers)
+    return values, is_seen
+
+
+def image_size(inputs: Batch) -> tuple[int, ...]:
+    return next((tuple(x.shape[2:]) for x in list_tensors(inputs) if x.ndim == 4), ())
 
 
 def ordered_net(net: Net, size: int, X: Data) -> Net:
@@ -181,14 +202,8 @@ class Batches:
         if clone:  # in-place layers may overwrite it
             batch = map_tensors(torch.clone, batch)
         scores = self.scores(copy.as_net(self.net), batch)
-        table, before = as_table(scores, n_rows), self.output_shape
+        table = as_table(scores, n_rows)
         self.output_shape = tuple((scores if scores.ndim > 2 else table).shape[1:])
-        if len(before) > 1 and before != self.output_shape:
-            raise ValueError(
-                f"The module returned shape {before} for some rows, and "
-                f"{self.output_shape} for others. Pad all rows to one length, as a "
-                "tokenizer does with padding='max_length'."
-            )
         return table
 
     def answers(self, table: Tensor, task: Task | None) -> tuple[Tensor, dict]:
@@ -229,13 +244,19 @@ class Batches:
             size = max(1, min(size, int(2 * BLOCK_VALUES / n_values)))
         for n_rows, batch in self._load(self._X, size):
             rows, self._inputs = np.arange(start, start + n_rows), batch[0]
-            yield self._run_unpadded(run, batch, rows)
-            start += n_rows
+            groups, start = self.group_by_shape(rows), start + n_rows
+            if len(groups) == 1 or not growth:
+                yield self._run_unpadded(run, batch, rows, groups)
+                continue
+            for row in rows[:, None]:  # each has positions of its own, and no padding
+                self._inputs = (alone := self.take(row))[0]
+                yield run(alone, row)
         if start != self.n_rows:
             raise ValueError("The net's iterator_valid must yield every row, once.")
 
-    def _run_unpadded(self, run: Run, batch: Batch, rows: Array) -> Tensor:
-        groups = self.group_by_shape(rows)
+    def _run_unpadded(
+        self, run: Run, batch: Batch, rows: Array, groups: list[Array]
+    ) -> Tensor:
         if len(groups) == 1:
             return run(self._cast(batch), rows)
         if "padding matters" not in self.cache:
@@ -278,7 +299,9 @@ class Batches:
         n_losses = _count_losses(last := returned[-1], inputs, n_rows)
         scores = scores_in(cast(tuple, last)[n_losses:] if n_losses else last)
         largest = max((x.numel() for x in list_tensors(inputs)), default=1)
-        self.cache["growth"] = scores.numel() / largest * (scores.ndim > 2)
+        # An image's logits may yet be enlarged to the size of the input.
+        least = scores.shape[1] / 3 if scores.ndim == 4 and image_size(inputs) else 0
+        self.cache["growth"] = max(scores.numel() / largest, least) * (scores.ndim > 2)
         self.cache[key] = dtypes, n_losses
         return self.cache[key]
 
@@ -301,15 +324,20 @@ class Batches:
             # accelerate has prepared would then go on cutting outputs to that size.
             if n_rows <= 0 and next(loader, None) is not None:
                 raise ValueError("The net's iterator_valid must yield every row, once.")
-            yield count, (with_tensors(batch[0]), *batch[1:])
+            yield count, (with_tensors(as_arguments(self.net, batch[0])), *batch[1:])
+
+    @property
+    def may_pad(self) -> bool:
+        """Whether code of the user's own makes the batches."""
+        return not self.is_sliced and (
+            not has_stock_collation(self.net)
+            or collate_of(self._X) is not None
+            or overrides(self.net, "get_iterator")
+        )
 
     def group_by_shape(self, rows: Array) -> list[Array]:
         """Group the rows that need no padding to share a batch, the smallest first."""
-        if (self.is_sliced or len(rows) == 1) or (
-            has_stock_collation(self.net)
-            and collate_of(self._X) is None
-            and not overrides(self.net, "get_iterator")
-        ):
+        if len(rows) == 1 or not self.may_pad:
             return [rows]
         dataset = self.net.get_dataset(take_rows(self._X, rows))
         items = [dataset[position] for position in range(len(rows))]

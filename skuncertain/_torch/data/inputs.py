@@ -130,6 +130,20 @@ def _takes_columns(net: Net, columns: list[object]) -> bool:
     return True
 
 
+def as_arguments(net: Net, inputs: Batch) -> Batch:
+    """Take the image out of a dict, such as MONAI's, if `forward` takes no dict."""
+    if not isinstance(inputs, Mapping) or (
+        overrides(net, "infer") and not hasattr(net, "select")
+    ):
+        return inputs
+    tensors = [key for key, value in inputs.items() if isinstance(value, Tensor)]
+    keys = [key for key in tensors if key in ("image", "img")] or tensors
+    is_lone = len(keys) == 1 and not any(
+        _takes_columns(net, k) for k in (keys, [*inputs])
+    )
+    return inputs[keys[0]] if is_lone else inputs
+
+
 def float_dtype(net: Net) -> torch.dtype:
     """Return the dtype that a net computes in."""
     weights = net.module_.parameters() if hasattr(net, "module_") else []

@@ -98,6 +98,9 @@ class _BuffersWithFlag(dict):
         super().__init__(buffers)
         self._flags = flags
 
+    def copy(self) -> "_BuffersWithFlag":  # for a replica of the layer
+        return _BuffersWithFlag(self, self._flags)
+
     def __contains__(self, name: object) -> bool:
         if name == "training":
             return sys._getframe(1).f_code.co_name == "__getattr__"

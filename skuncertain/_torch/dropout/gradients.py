@@ -6,6 +6,7 @@ of each operator, which lets autograd record it.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,9 +15,16 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import BaseTorchFunctionMode
 
 from ..compat import Operator, tracking_views
-from ..tensors import list_tensors, map_tensors, memory_of, name_of, written_by
+from ..tensors import (
+    list_tensors,
+    map_tensors,
+    memory_of,
+    name_of,
+    named_arguments,
+    written_by,
+)
 from .masks import MaskSpec
-from .operators import FixedDropout
+from .operators import RECURRENT, FixedDropout
 from .runner import may_reorder
 
 CANNOT = "method='linear' needs the output's gradient, but {}. Use method='sample'."
@@ -59,6 +67,15 @@ class MeanDropout(FixedDropout):
         is_lookup = name_of(func) == "index" and len(list_tensors(args[1])) == 1
         self.may_reorder |= is_lookup or may_reorder(func, result)
         return result
+
+    def run(self, func: Operator, args: tuple, kwargs: dict) -> Any:
+        if name_of(func) in RECURRENT:  # cuDNN has a gradient only in training mode
+            named = named_arguments(func, args, kwargs) | {
+                "dropout": 0.0,
+                "train": True,
+            }
+            return func(*named.values())
+        return func(*args, **kwargs)
 
     def _refuse_steps(self, name: str, args: tuple) -> None:
         """Refuse to round what dropout has reached, as in a straight-through layer."""

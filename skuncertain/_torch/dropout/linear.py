@@ -111,7 +111,7 @@ def _choose_directions(logits: Tensor, size: int) -> tuple[Tensor, Tensor]:
     # With two classes, the same direction serves every row.
     ranks = ranks if logits.shape[1] > 2 else torch.zeros_like(ranks)
     top = ranks.argsort(dim=1, descending=True, stable=True)[:, :size]
-    is_own = top[..., None] == torch.arange(logits.shape[1])
+    is_own = top[..., None] == torch.arange(logits.shape[1], device="cpu")
     rest = logits[:, None].clamp(min=-1e300).where(is_own.cumsum(1) == 0, -torch.inf)
     return is_own.double() - rest.softmax(2), top
 
@@ -121,22 +121,23 @@ def _covariance(mode: MeanDropout, z: Tensor, along: Tensor, masks: Masks) -> Te
     n_rows, size, _ = along.shape
     found = [mode.gradients(z, direction) for direction in along.unbind(1)]
     axes = {spec: masks.shape_of_one_row(spec)[1] for spec in found[0]}
+    numbers = torch.arange(n_rows, device="cpu")
     is_odd = masks.guessed or mode.may_reorder or len(mode.shapes) != len(masks.alone)
     # If the rows' layout is unclear, weight each row by its number to trace it.
     if is_odd and n_rows > 1:
-        found += [mode.gradients(z, along[:, 0] * (torch.arange(n_rows)[:, None] + 1))]
+        found += [mode.gradients(z, along[:, 0] * (numbers[:, None] + 1))]
     masks.guessed, total = False, along.new_zeros(n_rows, size, size)
     for spec, axis in axes.items():
         stack = torch.stack([gradients.pop(spec) for gradients in found]).float()
         slices = stack[None] if axis is None else stack.movedim(axis + 1, 0)
         slices = slices.reshape(len(slices), len(found), -1)
-        rows = _find_rows(slices, n_rows) if len(found) > size else torch.arange(n_rows)
-        total.index_add_(0, rows, (slices @ slices.mT)[:, :size, :size].to(total))
+        rows = _find_rows(slices, n_rows) if len(found) > size else numbers
+        total.index_add_(0, rows, (slices @ slices.mT)[:, :size, :size].cpu().to(total))
     if not total.isfinite().all():
         raise ValueError(CANNOT.format("for some rows it is not finite"))
     # Without jitter, a singular covariance's Cholesky factor would depend on rounding.
     jitter = 1e-4 * total.amax((1, 2), keepdim=True) + 1e-300
-    return total + jitter * torch.eye(size)
+    return total + jitter * torch.eye(size, device="cpu")
 
 
 def _find_rows(slices: Tensor, n_rows: int) -> Tensor:

@@ -56,10 +56,14 @@ class FixedDropout(OperatorMode):
         named = named_arguments(func, args, kwargs)
         result = rewrite(self, func, named)
         if result is None:  # this call is not random
-            return func(*args, **kwargs)
+            return self.run(func, args, kwargs)
         if named.get("out") is not None:
             return named["out"].resize_(result.shape).copy_(result)
         return args[0].copy_(result) if written_arguments(func) else result
+
+    def run(self, func: Operator, args: tuple, kwargs: dict) -> Any:
+        """Run an operator that can be random, in a call that is not."""
+        return func(*args, **kwargs)
 
     def mask(
         self, like: Tensor, shape: Any, keep: float | None, scale: float = 1.0
@@ -132,7 +136,7 @@ def _recurrent(mode: FixedDropout, func: Operator, a: dict[str, Any]) -> Any:
             "dropout": 0.0,
             "train": False,
         }
-        x, *end = func(*(a | one_layer).values())
+        x, *end = mode.run(func, tuple((a | one_layer).values()), {})
         ends.append(end)
     return x, *map(torch.cat, zip(*ends, strict=True))
 
@@ -212,19 +216,19 @@ def _loader_seed(mode: FixedDropout, func: Operator, a: dict[str, Any]) -> Tenso
 
 # By operator name; the in-place form of each is covered too.
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
-_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _REAL, _WHOLE = ("rand", "rand_like", "uniform"), ("randint", "randint_like")
 UNIFORM = _REAL + _WHOLE
 # The argument that holds each dropout operator's rate.
 RATES = {
     **dict.fromkeys([*_DROPOUTS, "native_dropout"], "p"),
-    **dict.fromkeys(_RECURRENT, "dropout"),
+    **dict.fromkeys(RECURRENT, "dropout"),
     "scaled_dot_product_attention": "dropout_p",
 }
 _REWRITES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_DROPOUTS, _dropout),
     "native_dropout": _native_dropout,
-    **dict.fromkeys(_RECURRENT, _recurrent),
+    **dict.fromkeys(RECURRENT, _recurrent),
     "scaled_dot_product_attention": _attention,
     # Hand-made masks.
     "bernoulli": _bernoulli,

@@ -152,7 +152,9 @@ class Passes:
         parts = batches.split(rows)
 
         def forward(copy: ModuleCopy) -> Tensor:
-            output = torch.cat([batches.forward(copy, *part) for part in parts])
+            output = torch.cat(
+                [batches.forward(copy, *part).flatten() for part in parts]
+            )
             return comparable(output, self._output)
 
         return make_plan(self._net, forward, self.decisions, self._only)

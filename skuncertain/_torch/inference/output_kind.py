@@ -28,7 +28,13 @@ from ..data.inputs import overrides
 from ..isolation.copies import ModuleCopy, cache_for
 from ..tensors import list_tensors, map_tensors, name_of
 from .outputs import iter_outputs, to_float64
-from .tasks import SIGMOID_LOSSES, SOFTMAX_LOSSES, check_classifier, criterion_of
+from .tasks import (
+    SIGMOID_LOSSES,
+    SOFTMAX_LOSSES,
+    activation_of,
+    check_classifier,
+    criterion_of,
+)
 
 _LOGIT_LOSSES = nn.CrossEntropyLoss, nn.BCEWithLogitsLoss, nn.MultiLabelSoftMarginLoss
 # What each operator's result may be. A hand-written sigmoid starts with `exp`.
@@ -46,13 +52,13 @@ def infer_output(net: Net, output: str) -> str:
     kind = criterion_of(net)
     # skorch's plain NeuralNet often trains the nets that have many answers.
     is_known = output != "auto" or issubclass(kind, SIGMOID_LOSSES + SOFTMAX_LOSSES)
-    if is_regressor(net) or not is_known:
+    if is_regressor(net) or not (is_known or activation_of(net)):
         check_classifier(net)
     if output != "auto":
         return output
     if (given := getattr(net, "_output", None)) is not None:  # from `from_torch`
         return given
-    if issubclass(kind, nn.CrossEntropyLoss):
+    if issubclass(kind, nn.CrossEntropyLoss) or activation_of(net):
         return "logits"
     if issubclass(kind, nn.NLLLoss) and isinstance(net, NeuralNetClassifier):
         if net.compile and not _has_own_loss(net):

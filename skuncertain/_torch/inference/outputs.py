@@ -1,6 +1,9 @@
 """A net's predictions in evaluation mode."""
 
+import math
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,12 +19,16 @@ from ..data.batches import (
     as_answers,
     as_table,
     cast_for,
+    image_size,
     ordered_net,
     scores_in,
 )
 from ..data.inputs import batch_size_of
 from ..isolation.copies import ModuleCopy, cache_for
-from ..tensors import Batch
+from ..tensors import Batch, list_tensors
+from .hub import find_hub
+
+Shape = tuple[int, ...]
 
 
 def iter_blocks(net: Net, X: Data, output: str, task: Task | None) -> Iterator[Block]:
@@ -55,16 +62,48 @@ def _iter_answers(
             yield batches.answers(table, task)
 
 
-def output_shape(net: Net, get_rows: Callable[[], Data]) -> tuple[int, ...]:
-    """Return the shape of the module's output for one row."""
+class Probe(NamedTuple):
+    """What a few rows show about a module's output."""
+
+    shapes: list[Shape]  # the distinct shapes of one row's output
+    may_vary: bool = False  # whether a collate function could give other rows others
+    image: Shape = ()  # the height and width of the input
+    is_hubs_own: bool = False  # whether it is a hub model's logits, unchanged
+
+    @property
+    def shape(self) -> Shape:
+        return max(self.shapes, key=math.prod)
+
+
+def probe_output(net: Net, get_rows: Callable[[], Data]) -> Probe:
     if shape := cache_for(net).get("output shape"):
-        return shape
+        return Probe([shape])
     batches = Batches(net, get_rows())
-    with batches.cache.copies.borrow(net) as copy, torch.no_grad(), copy.protect_net():
-        batches.forward(copy, *batches.split(np.arange(min(2, batches.n_rows)))[0])
-    if len(shape := batches.output_shape) == 1:  # other shapes may depend on X
-        batches.cache["output shape"] = shape
-    return shape
+
+    def run(rows: Array) -> Probe:
+        (batch, n_rows), inner = batches.split(rows)[0], list[Any]()
+        with batches.cache.copies.borrow(net) as copy, ExitStack() as hooks:
+            if (hub := find_hub(copy.modules["module_"])) and hub.class_axis:
+                hook = hub.model.register_forward_hook(
+                    lambda *call: inner.append(call[2])
+                )
+                hooks.enter_context(hook)
+            with torch.no_grad(), copy.protect_net():
+                table = batches.forward(copy, batch, n_rows)
+        is_own = any(
+            torch.equal(table.flatten(), t.flatten().to(table))
+            for t in list_tensors(inner)
+        )
+        return Probe([batches.output_shape], False, image_size(batch[0]), is_own)
+
+    probe = run(np.arange(min(2, batches.n_rows)))
+    if len(probe.shape) == 1:  # other shapes may depend on X
+        batches.cache["output shape"] = probe.shape
+    elif batches.may_pad:
+        groups = batches.group_by_shape(np.arange(min(8, batches.n_rows)))
+        shapes = [*{run(rows[:1]).shape for rows in groups}]
+        probe = probe._replace(shapes=shapes, may_vary=True)
+    return probe
 
 
 def call_privately(net: Net, method: str, X: Data) -> Array:

@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Callable
-from numbers import Integral
-from typing import Any
 
 import numpy as np
 from sklearn.base import is_classifier
@@ -15,7 +13,9 @@ from ..._arrays.labels import NO_LABEL
 from ..._typing import Array, Data, Net
 from ..compat import has_cached_outputs, uncompiled
 from ..data.inputs import overrides
-from .outputs import output_shape
+from .hub import Hub, find_hub
+from .layouts import Layout
+from .outputs import Probe, probe_output
 
 SIGMOID_LOSSES = nn.BCEWithLogitsLoss, nn.BCELoss, nn.MultiLabelSoftMarginLoss
 SOFTMAX_LOSSES = nn.CrossEntropyLoss, nn.NLLLoss
@@ -26,14 +26,27 @@ def criterion_of(net: Net) -> type:
     return criterion if isinstance(criterion, type) else type(criterion)
 
 
+def activation_of(net: Net) -> str | None:
+    """Return "sigmoid" or "softmax" if the loss applies one, as MONAI's say."""
+    loss = uncompiled(getattr(net, "criterion_", net.criterion))
+    parts = loss.modules() if isinstance(loss, nn.Module) else ()
+    settings = [*map(vars, parts), net.get_params_for("criterion")]
+    names = "sigmoid", "softmax"
+    return next((n for n in names for each in settings if each.get(n) is True), None)
+
+
 def has_sigmoids(net: Net) -> bool:
     """Tell whether each of a net's outputs is a separate yes-or-no prediction."""
     is_binary = isinstance(net, NeuralNetBinaryClassifier)
-    by_loss = issubclass(criterion_of(net), SIGMOID_LOSSES) and not is_binary
-    return by_loss or getattr(net, "is_multilabel_", False)
+    by_loss = (
+        issubclass(criterion_of(net), SIGMOID_LOSSES) or activation_of(net) == "sigmoid"
+    )
+    return (by_loss and not is_binary) or getattr(net, "is_multilabel_", False)
 
 
-def ignored_label(net: Net) -> int:
+def ignored_label(net: Net, hub: Hub | None) -> int:
+    if (given := getattr(net, "ignore_index", None)) is not None:  # from `from_torch`
+        return (hub.ignore_index if hub else NO_LABEL) if given == "auto" else given
     held = getattr(getattr(net, "criterion_", net.criterion), "ignore_index", NO_LABEL)
     return getattr(net, "criterion__ignore_index", held)
 
@@ -45,18 +58,30 @@ def find_task(
 
     Raise if the shapes of the output and of y fit no task, or more than one.
     """
-    shape = (2,) if has_cached_outputs(net) else output_shape(net, get_rows)
-    wanted = None if y is None else y.shape[1:]
+    probe = Probe([(2,)]) if has_cached_outputs(net) else probe_output(net, get_rows)
+    shape, wanted = probe.shape, None if y is None else y.shape[1:]
     both = f"The module returns shape {('n', *shape)}".replace("'", "")
     both += "" if y is None else f", and y has shape {y.shape}"
     is_sigmoid = has_sigmoids(net)
-    is_own_loss = not issubclass(criterion_of(net), SOFTMAX_LOSSES)
-    if is_own_loss and y is not None and y.ndim > 1 and y[0].size == math.prod(shape):
-        is_sigmoid = is_sigmoid or not is_one_hot(y)
+    is_told = (
+        is_sigmoid
+        or activation_of(net)
+        or issubclass(criterion_of(net), SOFTMAX_LOSSES)
+    )
+    if not is_told and y is not None and y.ndim > 1 and y[0].size == math.prod(shape):
+        is_sigmoid = _are_overlapping(y, both)
     if len(shape) > 1:
-        axis = _find_class_axis(net, shape, wanted, classes, is_sigmoid, both)
-        n_answers = math.prod(shape) // (1 if axis is None else shape[min(axis, 0)])
-        return Task(axis, n_answers, None, ignored_label(net))
+        if hasattr(net, "has_positions_"):
+            net.has_positions_ = True
+        hub = None if getattr(net, "select", None) else find_hub(net.module_)
+        layout = Layout(probe, y, hub, both)
+        layout.narrow(getattr(net, "class_axis", None), classes, is_sigmoid)
+        usual = 1 if _trains_with_classes_first(net) else None
+        usual = hub.class_axis if hub and probe.is_hubs_own else usual
+        enlarges = getattr(net, "enlarges_", True)
+        task = layout.of_sigmoids() if is_sigmoid else None
+        task = task or layout.of_classes(usual, enlarges)
+        return task._replace(ignored=ignored_label(net, hub))
     if is_sigmoid:
         if wanted not in (None, shape) or (y is not None and y.max() > 1):
             raise ValueError(
@@ -71,37 +96,17 @@ def find_task(
     return None
 
 
-def _find_class_axis(
-    net: Net, shape: tuple, wanted: Any, classes: Any, is_sigmoid: bool, both: str
-) -> int | None:
-    answers: dict[int | None, tuple] = {1: shape[1:], -1: shape[:-1]}
-    sizes: dict[Any, int] = {1: shape[0], -1: shape[-1]}
-    if is_sigmoid:  # an axis of length 1 is the class axis, holding a single logit
-        lone = {a: s for a, s in answers.items() if sizes[a] == 1 and wanted != shape}
-        answers = lone or {None: shape}
-    elif isinstance(given := getattr(net, "class_axis", None), Integral):
-        spellings = int(given), int(given) - len(shape) - 1, int(given) + len(shape) + 1
-        answers = {a: s for a, s in answers.items() if a in spellings}
-    elif classes is not None:
-        answers = {a: s for a, s in answers.items() if max(sizes[a], 2) == len(classes)}
-    axes = [axis for axis, found in answers.items() if wanted in (None, found)]
-    if len(axes) > 1 and _trains_with_classes_first(net):
-        axes = [1]
-    if not axes:
+def _are_overlapping(y: Array, both: str) -> bool:
+    """Tell from a y with a value for each output whether those are sigmoids."""
+    if is_one_hot(y):
+        return False
+    if y.ndim > 3 and y.min() == 0 and any(y.sum(axis).max() == 1 for axis in (1, -1)):
         raise ValueError(
-            f"{both}. To predict a class at each position, y must have the output's "
-            "shape without the class axis. That is axis 1 or the last, and must be as "
-            "long as `classes`. Check that y is not one-hot, and that all rows are "
-            "padded to one length. For one answer a row, pool the positions in the "
-            "module, or use from_torch's `select`."
+            f"{both}. Its masks never overlap, so they may be the classes of a softmax "
+            "with some positions left void, or each have a sigmoid. Say which, by "
+            "giving the criterion the attribute `softmax = True` or `sigmoid = True`."
         )
-    if len(axes) > 1:
-        raise ValueError(
-            f"{both}, so the classes may lie on axis 1 or on the last. Say which, with "
-            "from_torch(module, class_axis=...), or a class attribute `class_axis` on "
-            "your skorch net. For one answer a row, use `select`."
-        )
-    return axes[0]
+    return True
 
 
 def _trains_with_classes_first(net: Net) -> bool:

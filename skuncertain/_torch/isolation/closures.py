@@ -4,6 +4,7 @@
 calling the original's layers.
 """
 
+import inspect
 from contextlib import suppress
 from functools import partial
 from types import CellType, FunctionType, MethodType
@@ -38,6 +39,22 @@ def rebind_clone(net: Net, clone: Net) -> None:
             for listing in (nn.Module.modules, nn.Module.parameters, nn.Module.buffers):
                 copies |= zip(map(id, listing(original)), listing(module), strict=False)
     rebind(modules, copies)
+
+
+def layers_used_by(function: object, depth: int = 3) -> list[nn.Module]:
+    """Return the modules that a callable is, holds, or names as global variables."""
+    if isinstance(function, nn.Module):
+        return [function]
+    held = list(members(function))
+    if isinstance(function, FunctionType):
+        held = [*map(function.__globals__.get, function.__code__.co_names)]
+        held += [
+            function.__defaults__,
+            *inspect.getclosurevars(function).nonlocals.values(),
+        ]
+    return [
+        found for part in held if depth for found in layers_used_by(part, depth - 1)
+    ]
 
 
 class _Rebinder:

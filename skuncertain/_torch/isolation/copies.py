@@ -6,7 +6,7 @@ disturb any other thread that uses the net.
 """
 
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from copy import deepcopy
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._typing import Net
-from ..compat import Operator, OperatorMode, uncompiled
+from ..compat import EAGER, Operator, OperatorMode, uncompiled
 from ..tensors import memory_of, written_by
 from .closures import rebind
 from .snapshots import Snapshot, is_bulk, reachable
@@ -53,6 +53,11 @@ class ModuleCopy:
             self._given = set(map(id, copies.values()))
             self.modules: dict[str, nn.Module] = deepcopy(originals, copies)
         rebind(self.modules, copies)
+        for layer in self.layers():
+            if isinstance(
+                layer, nn.DataParallel
+            ):  # our hooks see only their own thread
+                layer.device_ids = layer.device_ids[:1]
         self._snapshot: Snapshot | None = None
         self.has_run = False
 
@@ -98,7 +103,7 @@ class ModuleCopy:
         runs skip it, unless the copy shares buffers, which any run may change.
         """
         is_safe = self.has_run and not self._on_write.shares_buffers
-        return nullcontext() if is_safe else self._on_write
+        return EAGER if is_safe else self._on_write
 
     def as_net(self, net: Net) -> Net:
         """Return a copy of the net with these modules, and no slow fitted check."""

@@ -57,7 +57,7 @@ class Columns(nn.Module):
             "step_thresholds": layout.step_thresholds,
             "owners": np.r_[numbers, numbers, layout.gappy, layout.level_columns],
         }.items():
-            self.register_buffer(name, torch.tensor(values))
+            self.register_buffer(name, torch.tensor(values, device="cpu"))
         # The first curve starts as a straight line, and the second at random.
         bends = torch.zeros(*layout.fills.shape, n_members, 2)
         bends[..., 1].normal_(std=0.3 * (MIN_BINS / bends.shape[1]) ** 0.5)
@@ -71,6 +71,7 @@ class Columns(nn.Module):
 
     def forward(self, X: Tensor, members: slice = ALL) -> Tensor:
         """Return features of shape (n_members, n_rows, width), before the gates."""
+        X = X if X.dtype == self.centre.dtype else X.to(self.centre.dtype)
         scaled, is_nan = self._standardise(X, self.scale)
         line = squash(scaled)
         bins = ((line[..., None] - self.lows) * self.slopes).clamp(0, 1) - self.fills
@@ -128,7 +129,7 @@ class Members(nn.Module):
         widths = len(self.columns.owners) + N_CUTS, hidden
         self.hidden = nn.ModuleList(PackedLinear(n_members, n, hidden) for n in widths)
         self.head = PackedLinear(n_members, hidden, len(shares))
-        self.head.bias.data[:] = torch.tensor(shares).log()
+        self.head.bias.data[:] = torch.tensor(shares, device="cpu").log().float()
         self.dropout = nn.Dropout(dropout)
         self.register_buffer("slope", torch.ones(()))
         self.register_buffer("intercept", torch.zeros(len(shares)))
@@ -160,7 +161,9 @@ class Members(nn.Module):
 
     def set_scaling(self, slope: float, intercept: Array | float) -> None:
         self.slope.fill_(slope)
-        self.intercept.copy_(torch.as_tensor(intercept))
+        self.intercept.copy_(
+            torch.as_tensor(intercept, device="cpu").to(self.intercept.dtype)
+        )
 
     def _activate(self, values: Tensor) -> Tensor:
         # The members share a mask. One each would take longer than the layer itself.

@@ -24,6 +24,8 @@ from ..._arrays.sketch import RowSketch
 from ..._arrays.validation import check_groups, check_weights
 from ..._typing import Array, Data, RandomState
 from ..built_in_net import BuiltInNet, flush_gradient
+from ..data.inputs import check_precision
+from ..tensors import has_float64
 from .cut_points import find_cut_points
 from .encoder import CategoryEncoder
 from .folds import OutOfFold, deal_folds
@@ -201,7 +203,9 @@ class TabularNet(BuiltInNet):
             groups = None if groups is None else check_groups(groups, len(y))
             cells, target, weights, folds = self._read(X, target, weights, groups)
             table = self._start(cells, target, weights, folds)
-            self._run_epochs({"X": table, "fold": folds, "weight": weights}, target)
+            self._run_epochs(
+                {"X": table, "fold": folds, "weight": self._for_device(weights)}, target
+            )
             self.row_sketches_ = [RowSketch.of(self.encoder_.transform(X))]
         self.initialize_optimizer()  # old moments would triple the saved size
         self.module_.zero_grad()
@@ -275,7 +279,12 @@ class TabularNet(BuiltInNet):
         self.shares_ = counts / counts.sum()
         self.gate_penalty_ = _GATE_PENALTY * min(_GATE_ROWS / len(table), 1)
         self._new_module(len(table))
-        return table
+        check_precision(table, narrow := self._for_device(table))
+        return narrow
+
+    def _for_device(self, table: Array) -> Array:
+        with np.errstate(over="ignore"):
+            return table if has_float64(self.device) else table.astype(np.float32)
 
     def _check_table(self, X: Data) -> Array:
         self.check_is_fitted()
@@ -284,7 +293,7 @@ class TabularNet(BuiltInNet):
         X = as_table(X)
         if not has_fitted_columns(X, self):
             validate_data(self, X, reset=False, skip_check_array=True)
-        return self.encoder_.transform(X)
+        return self._for_device(self.encoder_.transform(X))
 
     def _batch_rows(self, n_rows: int) -> int:
         return min(super()._batch_rows(n_rows), math.ceil(n_rows / _MIN_STEPS))
@@ -293,6 +302,8 @@ class TabularNet(BuiltInNet):
         self.module_ = self.module(
             self.layout_, self.shares_, self.n_members, **self.get_params_for("module")
         )
+        if not has_float64(self.device):
+            self.module_.float()
         return self
 
     def get_default_callbacks(self) -> list[tuple[str, Callback]]:

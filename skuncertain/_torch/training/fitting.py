@@ -1,6 +1,5 @@
 """Training a skorch classifier on labels of any type, and on X of any dtype."""
 
-import math
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -25,8 +24,8 @@ from ..built_in_net import BuiltInNet
 from ..data.inputs import cast_whole, check_precision, find_dtypes, float_dtype
 from ..inference.inspection import check_batch_norm, declared_labels
 from ..inference.output_kind import check_loss_input
-from ..inference.outputs import iter_outputs, output_shape
-from ..inference.tasks import criterion_of, find_task, has_sigmoids
+from ..inference.outputs import iter_outputs, probe_output
+from ..inference.tasks import SOFTMAX_LOSSES, criterion_of, find_task, has_sigmoids
 from ..isolation.closures import rebind_clone
 from ..tensors import Batch, map_tensors
 from .checkpoints import own_checkpoints, prepare_loading
@@ -36,16 +35,20 @@ from .label_encoding import changed, label_changes
 from .row_weights import weighted_rows
 
 
-def train(net: Net, X: Data, y: Array, classes: Array, **params: Any) -> Array:
+def train(
+    net: Net, X: Data, y: Array, classes: Array, has_channel: bool, /, **params: Any
+) -> Array:
     """Fit a net in place, and return the label of each of its outputs."""
     prepare_loading(net)
     with own_checkpoints(net):
         if isinstance(net, BuiltInNet):
             return net.fit(X, y, **params).classes_
-        return _train_plain(net, X, y, classes, params)
+        return _train_plain(net, X, y, classes, has_channel, params)
 
 
-def _train_plain(net: Net, X: Data, y: Array, classes: Array, params: dict) -> Array:
+def _train_plain(
+    net: Net, X: Data, y: Array, classes: Array, has_channel: bool, params: dict
+) -> Array:
     is_binary = isinstance(net, NeuralNetBinaryClassifier)
     if is_binary and len(classes) > 2:
         raise ValueError(
@@ -60,6 +63,10 @@ def _train_plain(net: Net, X: Data, y: Array, classes: Array, params: dict) -> A
     dtype = (float if real == torch.float64 else np.float32) if is_binary else np.int64
     if y.ndim > 1 or has_sigmoids(net) or not is_classifier(net):
         target, changes = _prepare_answers(net, trial, X, y)
+        # torch's own losses take no channel axis, and those for segmentation need one.
+        wants_channel = not issubclass(criterion_of(net), SOFTMAX_LOSSES)
+        if has_channel and wants_channel and target.ndim == y.ndim:
+            target = target[:, None]
     else:
         target = encode(y, labels).astype(dtype)
         changes = list(label_changes(net, labels, target.dtype, cast))
@@ -109,14 +116,21 @@ def _prepare_answers(net: Net, trial: Net, X: Data, y: Array) -> tuple[Array, li
     """Check a y with many answers against the module, and cast it for the loss."""
     with seeded(0, [getattr(trial, "device", None)]):
         task = find_task(trial, lambda: X, y, declared_labels(net))
-        shape = output_shape(trial, lambda: X)
+        shape = probe_output(trial, lambda: X).shape
     assert task is not None
-    if math.prod(shape) == y[0].size:  # each answer is one logit
+    if (
+        task.class_axis is None
+        or y.ndim > len(shape)
+        or shape[min(task.class_axis, 0)] == 1
+    ):
+        # y has a value for each output.
         allowed = [0, 1] if has_sigmoids(net) else [0, 1, NO_LABEL]
         if not np.isin(y, allowed).all():
             raise ValueError(f"For a net with sigmoids, y must hold only {allowed}.")
         real = float if float_dtype(trial) == torch.float64 else np.float32
-        target = y.reshape(-1, *shape).astype(real)
+        target = (
+            y if y.ndim > len(shape) else np.expand_dims(y, task.class_axis or 1)
+        ).astype(real)
     else:
         target = y.astype(np.int64)
         target[target == NO_LABEL] = task.ignored
