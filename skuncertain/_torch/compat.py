@@ -1,7 +1,7 @@
 """Every private name of torch, skorch or accelerate that we use, with its reason."""
 
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import cache
 from operator import attrgetter
 from threading import Lock
@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import torch
 from skorch.callbacks import scoring
 from torch import Tensor, nn
+from torch.overrides import enable_reentrant_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 Operator: TypeAlias = Any  # one of `torch.ops`, whose class is private
@@ -30,10 +31,26 @@ assumptions_about = attrgetter("node.shape_env.guards")
 class OperatorMode(TorchDispatchMode):
     """Calls `intercept` for each operator in its thread. No public hook sees all."""
 
+    supports_higher_order_operators = True  # such as `flex_attention`
+
     def __torch_dispatch__(
         self, func: Operator, types: object, args: tuple = (), kwargs: Any = None
     ) -> object:
-        return self.intercept(func, args, kwargs or {})
+        torch.autocast_increment_nesting()
+        if not torch.autocast_decrement_nesting():  # it is in no `autocast` block
+            return self.intercept(func, args, kwargs or {})
+        # torch has switched autocast off, but an operator that calls others needs it.
+        kind = next((a.device.type for a in args if isinstance(a, Tensor)), "cpu")
+        if kind == "meta" or not hasattr(func, "tags"):
+            return self.intercept(func, args, kwargs or {})
+        with enable_reentrant_dispatch():
+            is_on = torch.is_autocast_enabled(kind)
+        with (
+            torch.autocast(kind, torch.get_autocast_dtype(kind))
+            if is_on
+            else nullcontext()
+        ):
+            return self.intercept(func, args, kwargs or {})
 
     def intercept(self, func: Operator, args: tuple, kwargs: dict) -> object:
         raise NotImplementedError

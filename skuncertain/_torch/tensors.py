@@ -103,7 +103,8 @@ def comparable(outputs: Tensor, kind: str) -> Tensor:
 @cache
 def name_of(func: Operator) -> str:
     """Return an operator's name, without the underscore of an in-place form."""
-    return func.overloadpacket.__name__.removesuffix("_")
+    packet: Any = getattr(func, "overloadpacket", func)
+    return packet.__name__.removesuffix("_")
 
 
 def named_arguments(func: Operator, args: tuple, kwargs: dict) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from sklearn.utils import check_scalar
 
-from .._arrays.rows import sample_rows
+from .._arrays.rows import count_rows, sample_rows
 from .._arrays.validation import check_option, check_patterns
 from .._base import NESTING_ORDER, BaseWrapper
 from .._fit.trainer import Trainer
@@ -18,7 +18,7 @@ from .._model.predictor import Predictor
 from .._seeding import draw_seed, seeded
 from .._steps.answers import subsample_answers
 from .._steps.averaging import average_passes
-from .._steps.block import Block, samples_by_row
+from .._steps.block import Block, collect, samples_by_row
 from .._steps.chain import Chain, Source
 from .._steps.probabilities import Arrange
 from .._typing import Array, Data, Estimator, MemoryLike, RandomState
@@ -203,9 +203,11 @@ class MCDropoutClassifier(BaseWrapper):
             nonlocal differ
             ((inputs, _),) = predictor.chain(None).iter_inputs(rows)
             parts = passes.iter_logits(inputs, predictor.task)
-            logits = np.hstack([subsample_answers(part.log_proba, 2) for part in parts])
-            differ |= not np.allclose(logits, logits[0], rtol=1e-6, atol=1e-7)
-            return samples_by_row(average_passes(logits))
+            few = [subsample_answers(part.log_proba, 2) for part in parts]
+            differ |= not all(np.allclose(z, z[0], rtol=1e-6, atol=1e-7) for z in few)
+            return collect(map(average_passes, few), count_rows(rows), samples_by_row)[
+                0
+            ]
 
         check_batches(predictor, X, predict_proba)
         caveats, self._decisions = sorted(passes.caveats), passes.decisions

@@ -397,7 +397,7 @@ def test_a_loss_of_ones_own():
         model = Temperature(kind(toys.Dense, criterion=Focal, **SPLIT), output="logits")
         assert np.mean(model.fit(TABLE, LABELS).predict(TABLE) == LABELS) > 0.7
     one_hot = np.eye(3, dtype=int)[PIXELS % 3].transpose(0, 3, 1, 2)
-    with pytest.raises(ValueError, match="not one-hot"):
+    with pytest.raises(ValueError, match="softmax, or each have a sigmoid"):
         Temperature(toys.net(segmenter(), criterion=Focal), output="logits").fit(
             IMAGES, one_hot
         )

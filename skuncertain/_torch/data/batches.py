@@ -97,6 +97,12 @@ def as_table(output: Tensor, n_rows: int) -> Tensor:
 def mask_in(inputs: Batch, shape: tuple[int, ...]) -> Tensor | None:
     """Return where the batch's `attention_mask` is not 0, if its rows have `shape`."""
     mask = inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
+    if isinstance(mask, Tensor) and "input_values" in inputs and len(shape) == 1:
+        # Audio has a mask for its samples. A frame counts if its last one does.
+        mask = mask[
+            :,
+            torch.arange(1, shape[0] + 1, device="cpu") * mask.shape[1] // shape[0] - 1,
+        ]
     return mask != 0 if isinstance(mask, Tensor) and mask.shape[1:] == shape else None
 
 

@@ -24,7 +24,9 @@ _SELU_FLOOR = -1.7580993408473766
 @cache
 def _rewrite_for(func: Operator) -> Callable[..., Any] | None:
     rewrite = _REWRITES.get(name_of(func))
-    if rewrite is None and torch.Tag.nondeterministic_seeded in func.tags:
+    if rewrite is None and torch.Tag.nondeterministic_seeded in getattr(
+        func, "tags", ()
+    ):
         raise ValueError(
             f"The module calls torch's {name_of(func)}, a random operation that is not "
             "dropout, so its passes cannot be made repeatable. Put it behind an "

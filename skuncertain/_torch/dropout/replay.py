@@ -110,7 +110,11 @@ class Tape(OperatorMode):
             self.computed[tensor] = True
         if is_recorded:
             has_shapes = not any(tensor.is_nested for tensor in outputs)
-            if leaves_torch or not has_shapes or torch.Tag.inplace_view in func.tags:
+            if (
+                leaves_torch
+                or not has_shapes
+                or torch.Tag.inplace_view in getattr(func, "tags", ())
+            ):
                 self._is_sound = False
                 return result
             slots = [self._add_slot(tensor) for tensor in outputs]

@@ -55,13 +55,23 @@ def iter_linear(
         features = np.hstack([given, np.ones((len(given), int(has_bias)))])
         fits = weights.shape == (features.shape[1], raw.shape[1])
         if not fits or not _are_alike(
-            logits := features @ weights, own, output, torch.finfo(raw.dtype).eps
+            logits := features @ weights, own, output, _precision_of(raw)
         ):
             raise ValueError(
                 f"The weights of the layer {at[0]!r} do not give the net's logits for "
                 f"these rows. {_REMEDY} If the net has changed, fit again."
             )
         yield features, logits
+
+
+def _precision_of(raw: Tensor) -> float:
+    """Return the rounding error of outputs, which may come from autocast."""
+    dtypes = torch.bfloat16, torch.float16, raw.dtype
+    return next(
+        torch.finfo(d).eps
+        for d in dtypes
+        if d is raw.dtype or raw.to(d).to(raw).equal(raw)
+    )
 
 
 def _are_alike(logits: Array, own: Array, output: str, eps: float) -> bool:

@@ -155,8 +155,6 @@ def _observe(net: Net, X: Data, training: bool = False) -> str:
 class _Watcher(OperatorMode):
     """Follows the results of activations, until they meet a weight or other data."""
 
-    supports_higher_order_operators = True
-
     def __init__(self) -> None:
         super().__init__()
         self._kinds: WeakIdKeyDictionary = WeakIdKeyDictionary()
@@ -169,8 +167,7 @@ class _Watcher(OperatorMode):
         inputs = (t for t in list_tensors(args) if t.is_floating_point() and t.ndim)
         kinds = set(map(self.kind_of, inputs))
         kind = kinds.pop() if len(kinds) == 1 else "logits"
-        if hasattr(func, "overloadpacket"):
-            name = name_of(func).lstrip("_")
-            kind = _RESULTS.get(name) or _CHANGES.get((name, kind), kind)
+        name = name_of(func).lstrip("_")
+        kind = _RESULTS.get(name) or _CHANGES.get((name, kind), kind)
         self._kinds.update((tensor, kind) for tensor in list_tensors(result))
         return result

@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
+import torch
 from sklearn.base import is_classifier
 from skorch import NeuralNet, NeuralNetBinaryClassifier, NeuralNetClassifier
 from torch import nn
 
 from ..._arrays.answers import ONE_HOT_REMEDY, Task, is_one_hot
 from ..._arrays.labels import NO_LABEL
+from ..._messages import attempt
 from ..._typing import Array, Data, Net
 from ..compat import has_cached_outputs, uncompiled
 from ..data.inputs import overrides
@@ -69,7 +72,7 @@ def find_task(
         or issubclass(criterion_of(net), SOFTMAX_LOSSES)
     )
     if not is_told and y is not None and y.ndim > 1 and y[0].size == math.prod(shape):
-        is_sigmoid = _are_overlapping(y, both)
+        is_sigmoid = _has_own_sigmoids(net, y, shape, both)
     if len(shape) > 1:
         if hasattr(net, "has_positions_"):
             net.has_positions_ = True
@@ -96,17 +99,28 @@ def find_task(
     return None
 
 
-def _are_overlapping(y: Array, both: str) -> bool:
-    """Tell from a y with a value for each output whether those are sigmoids."""
-    if is_one_hot(y):
-        return False
-    if y.ndim > 3 and y.min() == 0 and any(y.sum(axis).max() == 1 for axis in (1, -1)):
-        raise ValueError(
-            f"{both}. Its masks never overlap, so they may be the classes of a softmax "
-            "with some positions left void, or each have a sigmoid. Say which, by "
-            "giving the criterion the attribute `softmax = True` or `sigmoid = True`."
+def _has_own_sigmoids(net: Any, y: Array, shape: tuple[int, ...], both: str) -> bool:
+    """Tell whether a custom loss, whose y has a value for each output, has sigmoids."""
+    if y.ndim == 2 or y.shape[1:] != shape or all(y.sum(a).max() > 1 for a in (1, -1)):
+        return not is_one_hot(y)
+    # Only a softmax ignores a number that is added to all of a position's logits.
+    logits = torch.from_numpy(np.random.default_rng(0).random((2, *shape), np.float32))
+    with attempt("a trial of the loss"), torch.no_grad():
+        target = torch.from_numpy(y[[0, -1]].astype(np.float32))
+        shifts: list[Any] = [0, *(logits.amax(axis, keepdim=True) for axis in (1, -1))]
+        plain, *shifted = (
+            net.get_loss(((logits + shift) / 2).to(net.device), target).sum().item()
+            for shift in shifts
         )
-    return True
+        if np.isclose(shifted, plain, 1e-6).any():
+            return False
+        if not is_one_hot(y):
+            return True
+    raise ValueError(
+        f"{both}. Its masks never overlap, so they may be the classes of a softmax, or "
+        "each have a sigmoid. Say which, by giving the criterion the attribute "
+        "`softmax = True` or `sigmoid = True`."
+    )
 
 
 def _trains_with_classes_first(net: Net) -> bool:

@@ -123,8 +123,6 @@ def _do_nothing(*args: object, **kwargs: object) -> None:
 class _CopyOnWrite(OperatorMode):
     """Gives a copy's weight memory of its own, just before an operator writes to it."""
 
-    supports_higher_order_operators = True
-
     def __init__(self) -> None:
         super().__init__()
         self._originals: dict[int, Tensor] = {}
