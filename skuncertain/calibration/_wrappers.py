@@ -167,9 +167,9 @@ class TemperatureCalibratedClassifier(BaseCalibrated):
     Parameters
     ----------
     estimator : estimator, default=None
-        A skorch classifier, a sampler, any classifier with `predict_proba`, or a
-        `Pipeline` that ends in one. It is cloned and trained, unless it is inside a
-        `FrozenEstimator`. `None` means :class:`MLPNet`.
+        A skorch classifier, a sampler, any classifier with `predict_proba` or
+        `decision_function`, or a `Pipeline` that ends in one. It is cloned and trained,
+        unless it is inside a `FrozenEstimator`. `None` means :class:`MLPNet`.
     by : str, int or callable, default=None
         Calibrates subgroups separately: a column of X, or a function of X that returns
         each row's subgroup, for up to 1,000 subgroups. Each one's calibration is shrunk
