@@ -108,13 +108,13 @@ def test_autocast(wrap, kind, is_wide):
 @pytest.mark.parametrize("wrap", WRAPPERS)
 def test_flex_attention(wrap):
     def run(m, x):
-        heads = m.first(x).reshape(-1, 1, 2, 16)
-        return m.head(m.dropout(flex_attention(heads, heads, heads).flatten(1)))
+        heads = m.dropout(m.first(x)).reshape(-1, 1, 2, 16)
+        return m.head(flex_attention(heads, heads, heads).flatten(1))
 
     layers = {"first": nn.Linear(4, 32), "dropout": nn.Dropout(0.1)}
     module = toys.Forward(run, head=nn.Linear(32, 3), **layers)
     if wrap is toys.linear_dropout:
-        with pytest.raises(ValueError, match="flex_attention"):
+        with pytest.raises(ValueError, match=r"FlexAttention.*Use method=.sample"):
             assert_answers_like(wrap, module, 0.1)
     else:
         assert_answers_like(wrap, module, 0.1)

@@ -35,9 +35,11 @@ class Tagger(nn.Module):
     def __init__(self, n_tags=4):
         super().__init__()
         self.table, self.dropout = nn.Embedding(9, n_tags), nn.Dropout(0.2)
+        self.head = nn.Linear(n_tags, n_tags, bias=False)
+        nn.init.eye_(self.head.weight)
 
     def forward(self, input_ids, attention_mask=None):
-        return self.dropout(self.table(input_ids))
+        return self.head(self.dropout(self.table(input_ids)))
 
 
 def collator(side="right"):
@@ -77,7 +79,9 @@ def trained_tagger(noise=0.0):
         lambda: Matrix(sku.MCDropoutClassifier(trained_tagger(), random_state=0)),
         lambda: sku.DeepEnsembleClassifier([trained_tagger(), trained_tagger(1)]),
         lambda: sku.SelectiveClassifier(
-            sku.NoveltyAwareClassifier(trained_tagger(), cv=0.5), random_state=0
+            sku.NoveltyAwareClassifier(trained_tagger(1), cv=0.5),
+            max_wrong_share=0.1,
+            random_state=0,
         ),
     ],
 )
