@@ -56,7 +56,8 @@ class TinyLanguageModel(nn.Module):
 
 def test_the_language_model_recipe_on_a_stand_in():
     names = {"tokenizer": tokenizer, "language_model": TinyLanguageModel()}
-    exec(blocks("recipes", "code-block:: python")[1], names)
+    title = "A language model as a classifier"
+    exec(blocks("recipes", "code-block:: python", title)[1], names)
     texts, labels, model = names["texts"], names["labels"], names["model"]
 
     odds = [torch.e ** (2 if label == "good" else -2) for label in labels]
