@@ -21,7 +21,7 @@ def blocks(page, directive, section=None):
         text = (DOCS / f"{page}.rst").read_text(encoding="utf-8")
     else:
         text = sections(page)[section]
-    pattern = rf"^\.\. {directive}\n(?:   :.*\n)*\n((?:   .*\n|\n)+)"
+    pattern = rf"^\.\. {directive}\n(?:   .+\n)*\n((?:   .*\n|\n)+)"
     return [textwrap.dedent(body).strip() for body in re.findall(pattern, text, re.M)]
 
 

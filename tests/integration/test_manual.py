@@ -32,6 +32,19 @@ def test_the_tutorial_prints_what_it_shows(capsys, monkeypatch, tmp_path):
     assert 'class="open">too few rows to tell</td>' in report
 
 
+def test_the_monitor_raises_the_alarms_of_its_caption():
+    names = {}
+    exec(*blocks("monitoring", "plot::"), names)
+    first = {}
+    for alarm in names["monitor"].alarms_:
+        first.setdefault((alarm.kind, alarm.subject), alarm.period)
+    assert first == {
+        ("column", "age"): "Week 5",
+        ("error", None): "Week 9",
+        ("promise", "max_error=0.1"): "Week 9",
+    }
+
+
 def tokenizer(texts):
     """One token for each word, and no padding."""
     if isinstance(texts, str):
