@@ -23,7 +23,7 @@ test-pretrained: .venv/pretrained.installed
 docs: .venv/docs.installed
 	$(BIN)/sphinx-build --fail-on-warning --quiet docs docs/_build
 
-BENCHMARKS ?= mc_dropout linear serving solvers selective measures labelling laplace quality fitting recalibration tables novelty growth monitoring evidence many_answers
+BENCHMARKS ?= mc_dropout linear serving solvers selective measures labelling laplace quality fitting recalibration neighbors tables novelty growth monitoring evidence many_answers
 
 # baal, pytorch-ood and laplace-torch pin dependencies that the code we time does not need.
 bench: .venv/bench.installed

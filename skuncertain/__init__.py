@@ -8,6 +8,7 @@ from ._from_torch import from_torch
 from ._labelling import select_to_label
 from ._predict import predict_frame, predict_uncertainty
 from ._version import __version__  # noqa: F401
+from .calibration._neighbors import NeighborCalibratedClassifier
 from .calibration._wrappers import (
     MatrixCalibratedClassifier,
     TemperatureCalibratedClassifier,
@@ -30,6 +31,7 @@ __all__ = [
     "MCDropoutClassifier",
     "MLPNet",
     "MatrixCalibratedClassifier",
+    "NeighborCalibratedClassifier",
     "NoveltyAwareClassifier",
     "PriorShiftClassifier",
     "SelectiveClassifier",

@@ -16,12 +16,12 @@ from ._arrays.copies import as_comparable
 from ._arrays.rows import check_rows, count_rows, take_rows
 from ._messages import logger
 from ._model.description import Description
+from ._model.features import FeatureMap
 from ._model.inspection import describe_fitted
 from ._predict import predict_all, predict_uncertainty
 from ._seeding import draw_seed, seeded_in_parallel
 from ._typing import Array, Data, Estimator, Measure, RandomState
 from .exceptions import NetWarning
-from .shift._features import FeatureMap
 
 _CANDIDATES_PER_LABEL = 10
 _CHUNK_ROWS = 2**11

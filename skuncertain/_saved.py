@@ -261,6 +261,8 @@ _MOVED = {
     "_torch.training.validation_rows": "skorch.callbacks",
     "_torch.validation_rows": "skorch.callbacks",
     "monitoring._histograms": ".monitoring._bins",
+    "shift._features": "._model.features",
+    "shift._tables": "._model.tables",
 }
 _RENAMED = {
     "_Labelled": "LabelledDataset",

@@ -14,6 +14,7 @@ from skuncertain import (
     LaplaceClassifier,
     MatrixCalibratedClassifier,
     MCDropoutClassifier,
+    NeighborCalibratedClassifier,
     NoveltyAwareClassifier,
     PriorShiftClassifier,
     SelectiveClassifier,
@@ -29,7 +30,13 @@ def linear_dropout(*args, **params):
 SAMPLERS = [MCDropoutClassifier, DeepEnsembleClassifier, LaplaceClassifier]
 CALIBRATORS = [TemperatureCalibratedClassifier, MatrixCalibratedClassifier]
 SHIFTS = [PriorShiftClassifier, NoveltyAwareClassifier]
-WRAPPERS = [*SAMPLERS, *CALIBRATORS, *SHIFTS, SelectiveClassifier]
+WRAPPERS = [
+    *SAMPLERS,
+    *CALIBRATORS,
+    NeighborCalibratedClassifier,
+    *SHIFTS,
+    SelectiveClassifier,
+]
 
 
 def blobs(n_rows=240, n_classes=3, seed=0):

@@ -18,7 +18,7 @@ from .data import FitData
 
 # The shares that cv="auto" holds out. Rows are dear while there is a net to train.
 _TUNE, _NOVELTY_ALONE, _PROMISE = 0.2, 0.1, 0.3
-_FROZEN_NOVELTY, _FROZEN_PROMISE = 0.5, 0.7
+_FROZEN_NOVELTY, _FROZEN_PROMISE, _FROZEN_AFTER = 0.5, 0.7, 0.4
 
 
 class Need(NamedTuple):
@@ -28,6 +28,9 @@ class Need(NamedTuple):
     promises: bool = False  # they must be a random sample that chose nothing else
     is_neutral: bool = False  # it cannot change which rows a promise around it accepts
     stores_rows: bool = False  # it also stores other rows, which these must not be
+    memorises: bool = (
+        False  # around a frozen model it stores them, and knows them after
+    )
     is_optional: bool = False  # it is not worth a holdout of its own
     takes_unlabelled: bool = False  # it reads the rows without a label too
 
@@ -89,6 +92,11 @@ def plan_frozen(needs: list[Need], data: FitData, rng: np.random.RandomState) ->
             left, own[i] = hold_out(need.cv, left, data, [need], rng)
         elif need.promises and not all(other.is_neutral for other in inner):
             left, own[i] = hold_out(_FROZEN_PROMISE, left, data, [need], rng)
+    # The steps around one that memorises its rows share others. Novelty finds its own.
+    last = max((i for i, need in enumerate(needs) if need.memorises), default=0)
+    if after := [i for i in range(last) if not (i in own or needs[i].stores_rows)]:
+        left, held = hold_out(_FROZEN_AFTER, left, data, [needs[i] for i in after], rng)
+        own |= dict.fromkeys(after, held)
     tune, steps = left, list[Array | None]()
     for i, need in reversed(list(enumerate(needs))):
         if need.stores_rows and i not in own and tune is left:

@@ -13,13 +13,13 @@ from .._fit.outputs import Outputs
 from .._fit.splits import Need, check_single_split
 from .._messages import warn
 from .._model.description import Description
+from .._model.features import FeatureMap, FeatureSource
 from .._step_wrapper import StepWrapper
 from .._steps.block import score_named
 from .._steps.chain import Chain
 from .._steps.decisions import Screen
 from .._typing import Array, Data, Estimator, MemoryLike, RandomState
 from ..exceptions import SampleSizeWarning
-from ._features import FeatureMap, FeatureSource
 from ._reference import MAX_ROWS, Reference
 
 _MAX_KEPT_SCORES = 10_000

@@ -12,6 +12,7 @@ from skorch.dataset import ValidSplit
 
 from skuncertain import MatrixCalibratedClassifier as Matrix
 from skuncertain import MCDropoutClassifier, PriorShiftClassifier
+from skuncertain import NeighborCalibratedClassifier as Neighbors
 from skuncertain import NoveltyAwareClassifier as Novelty
 from skuncertain import SelectiveClassifier as Review
 from skuncertain import TemperatureCalibratedClassifier as Temperature
@@ -62,7 +63,7 @@ def test_promises_hold_under_each_calibrator(calibrate, n_classes, is_frozen, n_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("calibrate", toys.CALIBRATORS)
+@pytest.mark.parametrize("calibrate", [*toys.CALIBRATORS, Neighbors])
 def test_promises_hold_around_a_net_that_validates(calibrate):
     rng, n_broken = np.random.default_rng(0), 0
     new, _, proba = draw(10_000, 4, rng)

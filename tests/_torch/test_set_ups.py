@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from sklearn.metrics import log_loss
 from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
 
@@ -25,6 +26,7 @@ WRAPPERS = [
     toys.linear_dropout,
     sku.LaplaceClassifier,
     sku.NoveltyAwareClassifier,
+    sku.NeighborCalibratedClassifier,
 ]
 
 
@@ -87,6 +89,10 @@ class Mixed(nn.Module):
 def assert_answers_like(wrap, module, tolerance):
     model = wrap(sku.from_torch(module), random_state=0).fit(X, y)
     expected, proba = bare(module), model.predict_proba(X)
+    if hasattr(model, "layers_"):  # the neighbours improve on an untrained net
+        assert len(model.layers_) > 1
+        assert log_loss(y, proba) < log_loss(y, expected)
+        return
     if hasattr(model, "calibrator_"):
         expected = model.calibrator_.predict_proba(np.log(expected))
     assert_allclose(proba, expected, atol=tolerance)

@@ -107,7 +107,11 @@ TASKS = {
         (N, 5, 6, 2),
     ),
 }
-ONE_ANSWER = [sku.LaplaceClassifier, sku.PriorShiftClassifier]
+ONE_ANSWER = [
+    sku.LaplaceClassifier,
+    sku.NeighborCalibratedClassifier,
+    sku.PriorShiftClassifier,
+]
 WRAPPERS = [cls for cls in toys.WRAPPERS if cls not in ONE_ANSWER]
 
 

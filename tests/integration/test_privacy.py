@@ -15,8 +15,8 @@ from sklearn.pipeline import make_pipeline
 
 import skuncertain as sku
 from skuncertain import export, report
+from skuncertain._arrays.points import local_means
 from skuncertain.monitoring import Monitor
-from skuncertain.shift._reference import _local_means
 from tests import toys
 
 NUMBERS, y = toys.blobs(1200)
@@ -71,7 +71,7 @@ def test_an_export(tmp_path):
 
 @pytest.mark.parametrize("n_points", [5, 9, 10, 103])
 def test_each_stored_point_is_a_mean_of_five_rows_or_more(n_points):
-    shares = _local_means(np.eye(n_points, dtype=np.float32))
+    shares = local_means(np.eye(n_points, dtype=np.float32), 5)
     assert ((shares > 0).sum(axis=1) >= 5).all()
     assert ((shares > 0).sum(axis=0) == 1).all()
 

@@ -31,8 +31,8 @@ from skuncertain import (
     drift_test,
 )
 from skuncertain._arrays.copies import find_originals
+from skuncertain._model.tables import TableEncoder
 from skuncertain.shift._drift import _savage_test
-from skuncertain.shift._tables import TableEncoder
 from tests import toys
 
 

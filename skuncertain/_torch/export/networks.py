@@ -21,7 +21,7 @@ from ..built_in_net import BuiltInNet
 from ..data.batches import Batches, as_answers
 from ..dropout.branches import control_branches, flags_of, pad_like_evaluation
 from ..dropout.plan import DropoutPlan
-from ..inference.features import FeatureLayer, read_features
+from ..inference.features import Reading, read_features
 from ..isolation.copies import ModuleCopy, shallow_copy
 from ..isolation.snapshots import reachable
 from ..tensors import Batch, as_tensor, list_tensors, map_tensors
@@ -169,7 +169,7 @@ class Network:
         """Like `Batches.answers`, for the result of `call`."""
         return as_answers(table, self._batches.output_shape, given, task)
 
-    def evaluate(self, at: FeatureLayer | None = None) -> Run:
+    def evaluate(self, at: Reading | None = None) -> Run:
         """Trace evaluation mode, up to the output or to the features at a layer."""
         return self._evaluate(lambda copy: self._forward(copy, at))
 
@@ -220,7 +220,7 @@ class Network:
                 f"data, as those of packed sequences do. {first_line(error)}"
             ) from error
 
-    def _forward(self, copy: ModuleCopy, at: FeatureLayer | None) -> Function:
+    def _forward(self, copy: ModuleCopy, at: Reading | None) -> Function:
         net = shallow_copy(copy.as_net(self.net), device="cpu")
 
         def output_of(inputs: tuple[Tensor, ...]) -> Tensor:
@@ -230,14 +230,14 @@ class Network:
         def forward(*inputs: Tensor) -> list[Tensor]:
             if at is None:
                 return [output_of(inputs)]
-            output, features = read_features(
+            _, features = read_features(
                 net.module_,
                 at,
                 partial(output_of, inputs),
                 self._batches,
                 self._batch(inputs)[0],
             )
-            return [features.to(output.dtype)]
+            return [features]
 
         return forward
 

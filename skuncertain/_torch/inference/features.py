@@ -18,6 +18,7 @@ from .outputs import to_float64
 # the module's output serves as the features. The axis is None if the module takes one
 # row at a time and has no such axis. Saved models hold this as a plain tuple.
 FeatureLayer = tuple[str | None, int | None]
+Reading = FeatureLayer | list[FeatureLayer]  # a list's features are concatenated
 
 
 def find_feature_layer(net: Net, X: Data, layer: str | None) -> FeatureLayer:
@@ -28,8 +29,8 @@ def find_feature_layer(net: Net, X: Data, layer: str | None) -> FeatureLayer:
         names = [name for name, _ in module.named_modules() if name]
         if layer is not None and layer not in names:
             raise ValueError(
-                f"layer={layer!r} is not one of the module's named_modules(), which "
-                f"end with {names[-10:]}."
+                f"The layer {layer!r} is not one of the module's named_modules(), "
+                f"which end with {names[-10:]}."
             )
         if (layer := layer or _last_linear(batches, copy)) is None:
             return None, 0
@@ -37,7 +38,7 @@ def find_feature_layer(net: Net, X: Data, layer: str | None) -> FeatureLayer:
         counts, shapes = tuple(range(1, min(3, batches.size) + 1))[-2:], []
         for n in counts:
             forward = partial(batches.forward, copy, batches.take(np.zeros(n, int)), n)
-            shapes.append(_watch_layer(module, layer, forward)[1].shape)
+            shapes.append(_watch_layers(module, [layer], forward)[1][layer].shape)
     axes = [a for a, sizes in enumerate(zip(*shapes, strict=True)) if sizes == counts]
     if counts == (1,):
         return layer, next(iter(axes), None)
@@ -45,18 +46,14 @@ def find_feature_layer(net: Net, X: Data, layer: str | None) -> FeatureLayer:
         raise ValueError(
             f"The input of the layer {layer!r} has shape {tuple(shapes[-1])} for "
             f"{counts[-1]} rows, so it is unclear which axis holds the rows. Name "
-            "another `layer`."
+            "another layer."
         )
     return layer, axes[0]
 
 
 def _last_linear(batches: Batches, copy: ModuleCopy) -> str | None:
     """Name the last layer with a weight matrix that the output depends on."""
-    layers = {
-        name: layer
-        for name, layer in copy.modules["module_"].named_modules()
-        if _has_matrix(layer) and ".parametrizations" not in f".{name}"
-    }
+    layers = matrix_layers(copy.modules["module_"])
     first, *_ = batches.split(np.arange(min(2, batches.n_rows)))
     run = partial(batches.forward, copy, *first)
     order: list[str] = []
@@ -72,6 +69,14 @@ def _last_linear(batches: Batches, copy: ModuleCopy) -> str | None:
     return None
 
 
+def matrix_layers(module: nn.Module) -> dict[str, nn.Module]:
+    return {
+        name: layer
+        for name, layer in module.named_modules()
+        if _has_matrix(layer) and ".parametrizations" not in f".{name}"
+    }
+
+
 def _has_matrix(layer: nn.Module) -> bool:
     if isinstance(layer, torch.jit.ScriptModule | nn.Embedding | nn.EmbeddingBag):
         return False
@@ -83,9 +88,7 @@ def _fill_with_nan(layer: nn.Module, args: object, output: object) -> object:
     return map_tensors(lambda t: t * torch.nan if t.is_floating_point() else t, output)
 
 
-def iter_features(
-    net: Net, X: Data, at: FeatureLayer
-) -> Iterator[tuple[Tensor, Array]]:
+def iter_features(net: Net, X: Data, at: Reading) -> Iterator[tuple[Tensor, Array]]:
     """Yield each batch's raw output, and its features from the same forward pass."""
     batches, width = Batches(net, X), 0
     with batches.cache.copies.borrow(net) as copy:
@@ -98,7 +101,7 @@ def iter_features(
                     copy.modules["module_"], at, forward, batches, batch[0]
                 )
             copy.has_run, width = True, output.shape[1]
-            return torch.cat([output, features.to(output)], dim=1)
+            return torch.cat([output, features], dim=1)
 
         for both in batches.map(run, batches.size):
             yield both[:, :width], to_float64(both[:, width:])
@@ -106,49 +109,64 @@ def iter_features(
 
 def read_features(
     module: nn.Module,
-    at: FeatureLayer,
+    at: Reading,
     forward: Callable[[], Tensor],
     batches: Batches,
     inputs: Batch,
 ) -> tuple[Tensor, Tensor]:
     """Return the output of `forward`, which runs the module, and the features."""
-    name, axis = at
-    if name is None:
-        return (output := forward()), output.nan_to_num(neginf=-100)
-    output, given, result = _watch_layer(module, name, forward)
-    layer = module.get_submodule(name)
-    if len(batches.output_shape) > 1 and given.ndim == 3 and axis is not None:
-        by_token = given.movedim(axis, 0)
-        by_token = by_token.mT if hasattr(layer, "in_channels") else by_token
-        if (mask := mask_in(inputs, by_token.shape[1:2])) is not None:
-            seen = mask[..., None].to(by_token)  # leave padding out of the mean
-            return output, (by_token * seen).sum(dim=1) / seen.sum(dim=1).clamp(min=1)
-    return output, _as_features(layer, given, result, output, axis)
+    layers = at if isinstance(at, list) else [at]
+    names = [name for name, _ in layers if name is not None]
+    output, given, results = _watch_layers(module, names, forward)
+
+    def features_at(name: str | None, axis: int | None) -> Tensor:
+        if name is None:
+            return output.nan_to_num(neginf=-100)
+        layer, x, result = module.get_submodule(name), given[name], results.get(name)
+        is_head = isinstance(result, Tensor) and result.size(-1) == output.size(1)
+        # A lone layer of a net with one answer keeps its padding, as saved models need.
+        unpads = len(batches.output_shape) > 1 or (layers is at and not is_head)
+        if unpads and x.ndim == 3 and axis is not None:
+            by_token = x.movedim(axis, 0)
+            by_token = by_token.mT if hasattr(layer, "in_channels") else by_token
+            if (mask := mask_in(inputs, by_token.shape[1:2])) is not None:
+                seen = mask[..., None].to(by_token)
+                return (by_token * seen).sum(dim=1) / seen.sum(dim=1).clamp(min=1)
+        return _as_features(layer, x, result, output, axis)
+
+    parts = [features_at(*layer).to(output) for layer in layers]
+    return output, torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
 
 
-def _watch_layer(
-    module: nn.Module, name: str, forward: Callable[[], Tensor]
-) -> tuple[Tensor, Tensor, object]:
-    """Return the net's output, and what a layer took and gave in its last call."""
-    layer, last = module.get_submodule(name), dict[str, Tensor]()
+def _watch_layers(
+    module: nn.Module, names: list[str], forward: Callable[[], Tensor]
+) -> tuple[Tensor, dict[str, Tensor], dict[str, object]]:
+    """Return the net's output, and what each layer took and gave in its last call."""
+    given, results = dict[str, Tensor](), dict[str, object]()
 
-    def note_input(layer: nn.Module, args: tuple, kwargs: dict) -> None:
+    def note_input(name: str, layer: nn.Module, args: tuple, kwargs: dict) -> None:
         floats = (t for t in list_tensors((args, kwargs)) if t.is_floating_point())
         if (x := next(floats, None)) is not None:
             # A transformer may pass a nested tensor. Any layer may overwrite its input.
-            last["input"] = x.to_padded_tensor(0) if x.is_nested else x.clone()
+            given[name] = x.to_padded_tensor(0) if x.is_nested else x.clone()
 
-    with (
-        layer.register_forward_pre_hook(note_input, with_kwargs=True),
-        layer.register_forward_hook(lambda _, args, result: last.update(result=result)),
-    ):
+    def note_result(name: str, layer: nn.Module, args: tuple, result: object) -> None:
+        results[name] = result
+
+    with ExitStack() as hooks:
+        for name in names:
+            layer, before = module.get_submodule(name), partial(note_input, name)
+            hooks.enter_context(
+                layer.register_forward_pre_hook(before, with_kwargs=True)
+            )
+            hooks.enter_context(layer.register_forward_hook(partial(note_result, name)))
         output = forward()
-    if "input" not in last:
+    if missed := [name for name in names if name not in given]:
         raise ValueError(
-            f"The layer {name!r} is not called on a tensor of floats for these rows. "
-            "Name another `layer`."
+            f"The layer {missed[0]!r} is not called on a tensor of floats for these "
+            "rows. Name another layer."
         )
-    return output, last["input"], last.get("result")
+    return output, given, results
 
 
 def _as_features(

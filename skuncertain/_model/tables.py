@@ -143,7 +143,7 @@ def _pool_rare(column: Array) -> Array:
 def _columns(X: Any) -> list[Array]:
     if np.ndim(np.asarray(X, object) if isinstance(X, list | tuple) else X) < 2:
         raise ValueError(
-            "For a classifier that is not a net, novelty is measured on its input "
+            "For a classifier that is not a net, rows are compared in its input "
             f"table, but this one receives a {type(X).__name__} without columns. Put "
             "the step that makes the table in a Pipeline before it."
         )

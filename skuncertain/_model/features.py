@@ -1,4 +1,4 @@
-"""The space that novelty is measured in: a net's features, or a classifier's table."""
+"""The space that rows are compared in: a net's features, or a classifier's table."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,13 +11,13 @@ from sklearn.utils import gen_batches
 
 from .._arrays.rows import count_rows, take_rows
 from .._messages import warn
-from .._model.description import Description, describe
-from .._model.sources import NetSource
 from .._steps.block import Block
 from .._steps.chain import Source
 from .._typing import Array, Data
 from ..exceptions import NetWarning
-from ._tables import TableEncoder
+from .description import Description, describe
+from .sources import NetSource
+from .tables import TableEncoder
 
 CHUNK_ROWS = 2**10  # the most rows whose features are in memory at once
 
@@ -30,7 +30,7 @@ class FeatureMap:
     taken to receive the same table, so only the first of them adds it.
     """
 
-    leaves: tuple[Any, ...]  # a net's feature layer, a table's encoder, or None
+    leaves: tuple[Any, ...]  # a net's layer or list of them, a table's encoder, or None
 
     @classmethod
     def fit(cls, model: Description, X: Data, layer: str | None) -> "FeatureMap":
@@ -53,6 +53,22 @@ class FeatureMap:
             else:
                 leaves.append(TableEncoder().fit(rows))
         return cls(tuple(leaves))
+
+    @classmethod
+    def of_first(
+        cls, model: Description, X: Data, names: list[str] | None
+    ) -> tuple["FeatureMap", dict[str | None, int]]:
+        """Read several layers of the first model alone. Return their widths too."""
+        (leaf, rows), others = next(model.leaf_inputs(X)), model.leaves[1:]
+        if leaf.is_net:
+            from .._torch.inference.layer_choice import choose_layers
+
+            widths = choose_layers(leaf.final, rows, names)
+            how: Any = list(widths)
+        else:
+            how = TableEncoder().fit(rows)
+            widths = {(None, 0): how.transform(take_rows(rows, slice(1))).shape[1]}
+        return cls((how, *[None] * len(others))), {k[0]: n for k, n in widths.items()}
 
     def forget_outliers(self) -> None:
         """Drop the extreme values that fit had to hide, but that few rows have."""
@@ -114,7 +130,7 @@ class FeatureSource(Source):
         predict = self._inner.trace(tracer)
         leaves = self._model.leaf_inputs(tracer, lambda m, t: t.through(m.transformers))
         pairs = zip(leaves, self._features.leaves, strict=True)
-        parts = [at.features(leaf.final, layer) for (leaf, at), layer in pairs]
+        parts = [at.features(leaf.final, layer) for (leaf, at), layer in pairs if layer]
 
         def block() -> Block:  # in the exported graph, both share one run of the net
             result, tables = predict(), [part() for part in parts]
