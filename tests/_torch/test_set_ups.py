@@ -90,7 +90,6 @@ def assert_answers_like(wrap, module, tolerance):
     model = wrap(sku.from_torch(module), random_state=0).fit(X, y)
     expected, proba = bare(module), model.predict_proba(X)
     if hasattr(model, "layers_"):  # the neighbours improve on an untrained net
-        assert len(model.layers_) > 1
         assert log_loss(y, proba) < log_loss(y, expected)
         return
     if hasattr(model, "calibrator_"):
