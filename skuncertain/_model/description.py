@@ -105,9 +105,11 @@ class Description:
         """The pipelines' steps before `final`."""
         return [step for part in self.path for step in _first_steps(part)]
 
-    @cached_property
+    @property
     def transformers(self) -> tuple[Transformer, ...]:
         """The steps that rows pass through before `final`."""
+        if len(self.path) == 1:
+            return ()
         # imbalanced-learn's resamplers act only in fit.
         return tuple(s for s in self.first_steps if not hasattr(s, "fit_resample"))
 

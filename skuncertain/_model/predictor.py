@@ -56,12 +56,14 @@ class Predictor(NamedTuple):
             chain = Chain(source, nets=(model.final,) if model.is_net else ())
         if self.offsets is not None:  # it replaces any rule inside
             chain = chain._replace(offsets=arrange.columns(self.offsets, 0))
-        names = self.names or ({},) * (len(model.transformers) + 1)
-        input_steps = [
-            InputStep(t, True, n)
-            for t, n in zip(model.transformers, names, strict=False)
+        transformers = model.transformers
+        names = self.names or ({},) * (len(transformers) + 1)
+        steps = [
+            InputStep(t, True, n) for t, n in zip(transformers, names, strict=False)
         ]
-        return chain.after(*input_steps, InputStep(None, names=names[-1]))
+        if names[-1]:
+            steps.append(InputStep(None, names=names[-1]))
+        return chain.after(*steps) if steps else chain
 
     def with_threshold(self) -> "Predictor":
         return self._replace(offsets=threshold_offsets(self.description, self.labels))

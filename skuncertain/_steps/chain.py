@@ -74,10 +74,10 @@ class Chain(NamedTuple):
     checks: tuple[Callable[[], None], ...] = ()  # called once the source has run
 
     def after(self, *input_steps: InputStep) -> "Chain":
-        return self._replace(input_steps=input_steps + self.input_steps)
+        return Chain(self.source, input_steps + self.input_steps, *self[2:])
 
     def then(self, *steps: Step) -> "Chain":
-        return self._replace(steps=self.steps + steps)
+        return Chain(self.source, self.input_steps, self.steps + steps, *self[3:])
 
     def favouring(self, offsets: Array | None) -> "Chain":
         if offsets is None:

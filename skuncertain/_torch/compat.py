@@ -115,6 +115,11 @@ def has_hooks(layer: nn.Module) -> bool:
     return bool(layer._forward_hooks or layer._forward_pre_hooks)
 
 
+def has_global_hooks() -> bool:
+    hooks = nn.modules.module
+    return bool(hooks._global_forward_hooks or hooks._global_forward_pre_hooks)
+
+
 def uncompiled(module: Any) -> Any:
     """Return what `torch.compile` wrapped, avoiding a slow, failing `getattr`."""
     return (

@@ -18,7 +18,7 @@ from .._typing import Array
 _MAX_DIRECTIONS = 64
 _FAR = 1e12  # features are clipped here, so that their squares stay finite
 _SEARCH_VALUES = 2**17  # the products of some rows with all points fit in the cache
-_PRIOR_SCALES = 0.5, 1, 2, 4
+_PRIOR_SCALES = 0.25, 0.5, 1, 2, 4
 
 
 @dataclass(frozen=True, eq=False)

@@ -226,6 +226,16 @@ class Batches:
         """Return one batch of these rows, which are known to fit in one."""
         return self._cast(next(self._load(take_rows(self._X, rows), len(rows)))[1])
 
+    @property
+    def form(self) -> Hashable:
+        """The names, shapes and dtypes of X's arrays, if X `is_sliced`."""
+        named: Any = self._X.items() if isinstance(self._X, dict) else [(None, self._X)]
+        return tuple([(name, array.shape, array.dtype) for name, array in named])
+
+    def whole(self) -> Batch:
+        """Return all of such an X as one batch, with one answer for each row."""
+        return self._cast((with_tensors(self._X), None))
+
     def split(self, rows: Array) -> list[tuple[Batch, int]]:
         """Return any rows as the net would batch them, each batch with its size."""
         loaded = self._load(take_rows(self._X, rows), min(self.size, len(rows)))

@@ -22,7 +22,7 @@ _SELU_FLOOR = -1.7580993408473766
 
 
 @cache
-def rewrite_for(func: Operator) -> Callable[..., Any] | None:
+def _rewrite_for(func: Operator) -> Callable[..., Any] | None:
     rewrite = _REWRITES.get(name_of(func))
     if rewrite is None and torch.Tag.nondeterministic_seeded in getattr(
         func, "tags", ()
@@ -53,7 +53,7 @@ class FixedDropout(OperatorMode):
         self.muted_noise = False
 
     def intercept(self, func: Operator, args: tuple, kwargs: dict) -> object:
-        if (rewrite := rewrite_for(func)) is None:
+        if (rewrite := _rewrite_for(func)) is None:
             return func(*args, **kwargs)
         named = named_arguments(func, args, kwargs)
         result = rewrite(self, func, named)

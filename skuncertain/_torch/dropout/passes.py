@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..._arrays.answers import Task
 from ..._arrays.rows import spread_rows
+from ..._messages import attempt
 from ..._steps.block import Block
 from ..._typing import Array, Data, Net
 from ..data.batches import Batches, MethodBatches
@@ -22,9 +23,11 @@ from .branches import flags_of
 from .masks import Masks, MaskSpec, Uniforms
 from .operators import FixedDropout
 from .plan import MUTED_NOISE, Decisions, DropoutPlan, make_plan
-from .runner import ROW_BY_ROW, PassRunner
+from .prepared import Prepared, calls_only_its_module
+from .runner import FEW_ROWS, ROW_BY_ROW, PassRunner
 
 _MANY_CLASSES = 512  # from here on, a softmax in float64 would cost more than the net
+_MOST_PREPARED = 32  # shapes of input, for each net
 
 HARMLESS = MUTED_NOISE, ROW_BY_ROW  # the caveats that leave the passes right
 
@@ -69,10 +72,21 @@ class Passes:
                     continue
             logits = to_logits(raw, self._output)
             # Use torch, since NumPy's exponential is several times slower in float64.
-            samples = torch.from_numpy(logits).movedim(-1, 1).softmax(1).movedim(1, -1)
+            samples = torch.from_numpy(logits)
+            if samples.is_contiguous() and task is None:
+                samples = samples.softmax(-1)
+            else:
+                samples = samples.movedim(-1, 1).softmax(1).movedim(1, -1)
             yield Block(logits, samples.numpy(), scores)
 
     def _iter_outputs(self, batches: Batches) -> Iterator[Tensor]:
+        key, known = (
+            self._prepared_key(batches),
+            batches.cache.setdefault("prepared", {}),
+        )
+        if isinstance(prepared := known.get(key), Prepared) and prepared.is_current():
+            yield prepared(batches.whole())
+            return
         plan, uniforms = self._current_plan(batches), self._uniforms(batches)
         with plan.copies.borrow(self._net) as copy:
             flags = flags_of(copy).reset(plan.is_on)
@@ -90,9 +104,19 @@ class Passes:
                     runner = self._runner(batches, copy, plan, uniforms)
                     outputs = runner.run(batch, rows)
                 self.caveats |= runner.caveats
+                if key is not None and not self.caveats and len(rows) == batches.n_rows:
+                    _prepare(known, key, runner, batch, outputs)
                 return outputs
 
             yield from batches.map(run, runner.size)
+
+    def _prepared_key(self, batches: Batches) -> Hashable:
+        """Return what a recording depends on besides the module, if one may serve."""
+        if batches.n_rows > FEW_ROWS or type(self) is not Passes:
+            return None
+        if not (batches.is_sliced and calls_only_its_module(self._net)):
+            return None
+        return self._key, self._seed, self._n_passes, batches.size, batches.form
 
     def _runner(self, *args: Any) -> PassRunner:
         return PassRunner(*args)
@@ -166,6 +190,20 @@ class Passes:
         batches.cache[self._key] = plan
         self.caveats.update(plan.caveats)
         return plan
+
+
+def _prepare(
+    known: dict, key: Hashable, runner: PassRunner, batch: Batch, outputs: Tensor
+) -> None:
+    """Record the passes when rows of one shape come for the second time."""
+    if len(known) > _MOST_PREPARED:
+        known.clear()
+    is_second = known.get(key) == "seen"
+    known.setdefault(key, "seen")
+    if is_second:
+        known[key] = "refused"
+        with attempt("preparing the passes"):
+            known[key] = runner.prepare(batch, outputs.shape[1], outputs)
 
 
 def _softmax(logits: Tensor, task: Task | None) -> Tensor:

@@ -5,7 +5,7 @@ mask. Each other pass repeats only those, with its own masks. Recording happens 
 torch's dispatcher, so it needs no tracing and takes any `forward`, even in-place code.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -79,6 +79,12 @@ class Tape(OperatorMode):
     def add_mask(self, spec: MaskSpec, mask: Tensor) -> Tensor:
         self.specs[self._add_slot(mask)] = spec
         return mask
+
+    def add_inputs(self, inputs: list[Tensor], weights: Iterable[Tensor]) -> list[Slot]:
+        """Record also what depends on these, so that a replay can take other rows."""
+        for weight in weights:
+            self._varying[_memory(weight)] = True
+        return list(map(self._add_slot, inputs))
 
     def finish(self, output: Tensor) -> None:
         """End the recording, and raise unless it can be replayed."""

@@ -23,16 +23,18 @@ from ..._typing import Array
 from ..compat import SORTING_OPERATORS, Operator, has_hooks, is_view
 from ..data.batches import Batches, run_groups
 from ..isolation.copies import ModuleCopy
+from ..isolation.snapshots import reachable
 from ..tensors import Batch, agree, list_tensors, map_tensors, name_of, new_empty
 from .masks import Masks, MaskSpec, RowsNotFound, Shape, TiledMasks, Uniforms
 from .operators import FirstMask, FixedDropout, UpToDropout
 from .plan import DropoutPlan
+from .prepared import Prepared, forwards_of
 from .pruning import DenseStack, Pruner, find_dense_stack, is_whole_pass
 from .replay import CannotReplay, Tape
 
 _BATCH_VALUES = 2**22  # a small module gets larger batches, up to this many numbers
 _ROWS_WORTH_PRUNING = 256
-_FEW_ROWS = 3
+FEW_ROWS = 3
 _CACHE_LINE = 16  # in float32 values; products run faster on rows in whole lines
 _EFFICIENT_ROWS = 128  # with fewer, a product spends its time loading the weights
 # The time of one call in Python, and of moving one number, in multiplications.
@@ -106,7 +108,7 @@ class PassRunner:
 
         # A few rows, such as one sentence of a new length, are not worth a new profile.
         shapes = batches.row_shapes()
-        key = tuple(map(len, shapes)) if batches.n_rows <= _FEW_ROWS else shapes
+        key = tuple(map(len, shapes)) if batches.n_rows <= FEW_ROWS else shapes
         if (name := (type(self).__name__, key)) not in plan.profiles:
             plan.profiles[name] = self._run_first_row()
         self._profile: RowProfile = plan.profiles[name]
@@ -193,14 +195,43 @@ class PassRunner:
         return (is_few or is_wide) and fits and n_rows <= profile.rows_worth_tiling
 
     def _tile(
-        self, batch: Batch, n_rows: int, shapes: list[Shape], n_passes: int
+        self,
+        batch: Batch,
+        n_rows: int,
+        shapes: list[Shape],
+        n_passes: int,
+        tape: Tape | None = None,
     ) -> Tensor:
         def repeat(tensor: Tensor) -> Tensor:
-            return torch.cat([tensor] * n_passes) if tensor.ndim else tensor.clone()
+            return (
+                tensor.repeat(n_passes, *[1] * (tensor.ndim - 1))
+                if tensor.ndim
+                else tensor.clone()
+            )
 
-        tiled = map_tensors(repeat, batch)
         masks = TiledMasks(self._uniforms, n_rows, shapes, n_passes)
-        return self._forward(tiled, masks, 0)[0].reshape(n_passes, n_rows, -1)
+        with tape or nullcontext():
+            output = self._forward(map_tensors(repeat, batch), masks, 0)[0]
+            return output.reshape(n_passes, n_rows, -1)
+
+    @torch.inference_mode()
+    def prepare(self, batch: Batch, n_rows: int, expected: Tensor) -> Prepared:
+        """Record the tiled passes of a batch, for later ones of the same shape."""
+        n_values = self._profile.n_values * n_rows * self._n_passes
+        if not self._is_worth_tiling(n_rows) or n_values > _BATCH_VALUES // 4:
+            raise CannotReplay("The passes take longer than the calls around them.")
+        forwards = forwards_of(self._batches.net.module_)
+        module, tape = self._copy.modules["module_"], Tape()
+        # Each input needs memory of its own, or the tape could not tell them apart.
+        batch, held = map_tensors(torch.clone, batch), reachable(module)
+        slots = tape.add_inputs(list_tensors(batch), list_tensors(held))
+        tape.finish(
+            self._tile(batch, n_rows, self._profile.shapes, self._n_passes, tape)
+        )
+        prepared = Prepared(tape, slots, forwards)
+        if not (self._copy.is_unchanged() and agree(prepared(batch), expected)):
+            raise CannotReplay("It gives another output than the module.")
+        return prepared
 
     def _run_alone(self, row: int) -> Tensor:
         return self._run_all(self._batches.take(np.array([row])), Masks(self._uniforms))

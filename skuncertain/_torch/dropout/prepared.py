@@ -1,0 +1,116 @@
+"""A fast path for a few rows: the operators of all their passes, recorded once.
+
+A later call with the same shapes runs those operators, and none of the module's code.
+That is the same only if the code reads nothing but its arguments and the module, whose
+cache ends with any change. So any module that might read more takes the general path.
+"""
+
+import dis
+from collections.abc import Callable
+from functools import cache
+from itertools import chain
+from types import CodeType, ModuleType
+from typing import cast
+
+import torch
+from skorch import NeuralNet
+from torch import Tensor, nn
+
+from ..._typing import Net
+from ..adapters import TrainedNet
+from ..compat import has_global_hooks, has_hooks
+from ..data.inputs import overrides
+from ..isolation.snapshots import is_bulk, reachable
+from ..mlp import MLP
+from ..tensors import Batch, list_tensors, map_tensors
+from .replay import CannotReplay, Slot, Tape
+
+_TORCH = torch, nn, nn.functional
+_BUILT_INS = "len", "range", "zip", "enumerate", "isinstance", "tuple", "list", "super"
+_PLAIN = nn.Module, Tensor, dict, list, tuple, set, torch.dtype, torch.device
+# What any class may hold, in some version of Python.
+_USUAL = {"__init__", "__module__", "__doc__", "__annotations__", "__slotnames__"}
+_USUAL |= {"__firstlineno__", "__static_attributes__"}
+
+
+def calls_only_its_module(net: Net) -> bool:
+    """Tell whether nothing lies between the net's batch and its module's `forward`."""
+    is_adapted = isinstance(net, TrainedNet) and net.select is None
+    is_stock = not overrides(net, "infer", base=TrainedNet if is_adapted else NeuralNet)
+    is_ambient = has_global_hooks() or torch.is_autocast_enabled("cpu")
+    return is_stock and net.device == "cpu" and not is_ambient
+
+
+def forwards_of(module: nn.Module) -> dict[type, Callable]:
+    """Return each kind of layer's `forward`. Raise unless all are self-contained."""
+    for value in reachable(module):
+        is_table = is_bulk(value) and not isinstance(value, Tensor)  # it is not watched
+        if is_table or not isinstance(value, _PLAIN):
+            raise CannotReplay(f"The module holds a {type(value).__name__}.")
+    for layer in module.modules():
+        held = (v for v in vars(layer).values() if isinstance(v, type | ModuleType))
+        own = (k for k in type(layer).__mro__[:-1] if not _is_stock(k))
+        if has_hooks(layer) or any(held) or not all(map(_is_self_contained, own)):
+            raise CannotReplay(f"{type(layer).__name__} may read other state.")
+    return {type(layer): type(layer).forward for layer in module.modules()}
+
+
+def _is_stock(kind: type) -> bool:
+    return kind is MLP or kind.__module__.startswith("torch.nn.modules.")
+
+
+def _is_self_contained(kind: type) -> bool:
+    """Tell whether a class adds only a `forward`, whose global names are torch's."""
+    if (added := vars(kind).keys() - _USUAL) != {"forward"}:
+        return not added
+    code, names = (forward := vars(kind)["forward"]).__code__, forward.__globals__
+    allowed = {*_BUILT_INS} - names.keys()
+    allowed |= {k for k, v in names.items() if any(v is module for module in _TORCH)}
+    defaults = *(forward.__defaults__ or ()), *(forward.__kwdefaults__ or {}).values()
+    return (
+        all(isinstance(value, int | float | str | None) for value in defaults)
+        and {*code.co_freevars} <= {"__class__"}
+        and _outside_names(code) <= allowed
+    )
+
+
+@cache
+def _outside_names(code: CodeType) -> set[str]:
+    inner = (_outside_names(c) for c in code.co_consts if isinstance(c, CodeType))
+    steps = dis.get_instructions(code)
+    used = (s.argval for s in steps if "GLOBAL" in s.opname or "IMPORT" in s.opname)
+    return set(chain(used, *inner))
+
+
+class Prepared:
+    """The calls of a tape whose inputs were `slots`, in a form that is quick to run."""
+
+    def __init__(self, tape: Tape, slots: list[Slot], forwards: dict) -> None:
+        if tape.backups or not tape.is_straight:
+            raise CannotReplay("The module keeps state, or reads a tensor's values.")
+        if any(torch.Tag.dynamic_output_shape in call.func.tags for call in tape.calls):
+            raise CannotReplay("A shape may depend on the rows' values.")
+        self._slots, self._forwards = slots, forwards
+        self._result = cast(Slot, tape.result)
+        # Most calls take their tensors as plain arguments, which is quicker to fill in.
+        self._calls = [
+            (*call, sum(type(a) is Slot for a in call.args) == len(call.inputs))
+            for call in tape.calls
+        ]
+
+    def is_current(self) -> bool:
+        return all(kind.forward is forward for kind, forward in self._forwards.items())
+
+    def __call__(self, inputs: Batch) -> Tensor:
+        values = dict(zip(self._slots, list_tensors(inputs), strict=True))
+        with torch.inference_mode():
+            for func, args, kwargs, _, made, is_flat in self._calls:
+                if is_flat:
+                    args = [values[a] if type(a) is Slot else a for a in args]
+                else:
+                    args, kwargs = map_tensors(values.get, (args, kwargs), Slot)
+                if type(result := func(*args, **kwargs)) is Tensor:
+                    values[made[0]] = result
+                else:
+                    values.update(zip(made, list_tensors(result), strict=True))
+        return values[self._result]
