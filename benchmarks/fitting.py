@@ -1,15 +1,27 @@
 """What wrapping a net costs: in log loss, and in the time of a search."""
 
 import tempfile
+import time
 import warnings
+from functools import partial
 
 import numpy as np
 from common import TABLES, column_encoder, load_table, race, show, use_one_thread
 from sklearn.calibration import CalibratedClassifierCV
+from sklearn.datasets import make_classification
 from sklearn.metrics import log_loss
 from sklearn.model_selection import GridSearchCV, StratifiedShuffleSplit
+from skorch import NeuralNetClassifier
+from torch import nn
+from torch.optim import Adam
 
-from skuncertain import MLPNet, SelectiveClassifier, TemperatureCalibratedClassifier
+from skuncertain import (
+    MCDropoutClassifier,
+    MLPNet,
+    SelectiveClassifier,
+    TemperatureCalibratedClassifier,
+)
+from skuncertain.metrics import neg_ece_scorer
 
 
 def split(name, seed, n_rows):
@@ -91,9 +103,42 @@ def search_times(name, net):
     }
 
 
+class TimedNet(NeuralNetClassifier):
+    seconds = 0.0
+
+    def fit_loop(self, *args, **kwargs):
+        start = time.perf_counter()
+        super().fit_loop(*args, **kwargs)
+        TimedNet.seconds += time.perf_counter() - start
+        return self
+
+
+def overhead():
+    """The README's model on 10,000 rows: the time outside its net's training loop."""
+    X, y = make_classification(10_000, n_informative=10, n_classes=4, random_state=0)
+    layers = nn.Linear(20, 128), nn.ReLU(), nn.Dropout(0.1), nn.Linear(128, 4)
+    options = {"criterion": nn.CrossEntropyLoss, "optimizer": Adam, "verbose": 0}
+    net = TimedNet(nn.Sequential(*layers), max_epochs=40, **options)
+    model = TemperatureCalibratedClassifier(MCDropoutClassifier(net), random_state=0)
+    search = partial(GridSearchCV, model, scoring=neg_ece_scorer, cv=2)
+    jobs = {
+        "warm-up": model,
+        "one fit": model,
+        "search, 1 or 10 epochs": search({"estimator__estimator__max_epochs": [1, 10]}),
+        "search, two rates": search({"estimator__estimator__lr": [0.003, 0.01]}),
+    }
+    table = {}
+    for name, job in jobs.items():
+        TimedNet.seconds, start = 0, time.perf_counter()
+        job.fit(X, y)
+        table[name] = {"added": (time.perf_counter() - start) / TimedNet.seconds - 1}
+    show("Time beyond the net's own training", table)
+
+
 if __name__ == "__main__":
     use_one_thread()
     warnings.simplefilter("ignore")
+    overhead()
     log_loss_ratios()
     nets = {
         "stops early": MLPNet(random_state=0),

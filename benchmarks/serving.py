@@ -44,6 +44,7 @@ def one_row():
     X, y = load_digits(return_X_y=True)
     X, table = np.float32(X), {}
     plain = as_net(mlp(64, 128, 128, 10)).set_params(verbose=0).fit(X, y)
+    narrow = as_net(mlp(40, 128, 128, 4)).set_params(verbose=0).fit(X[:, :40], y % 4)
     holder = as_net(mlp(64, 128, 128, 10))
     holder.module_.register_buffer("table", torch.zeros(120_000_000))
     holder.module_.words = {str(word): word for word in range(400_000)}
@@ -51,7 +52,9 @@ def one_row():
         ("MLPNet", MLPNet(max_epochs=5).fit(X[1::2], y[1::2])),
         ("MLP 64-128-128-10", plain),
         ("  with 480 MB and a dict", holder),
+        ("MLP 40-128-128-4", narrow),
     ]:
+        X, y = (X[:, :40].copy(), y % 4) if net is narrow else (X, y)
         passes = MCDropoutClassifier(FrozenEstimator(net))
         models = {
             "temperature": TemperatureCalibratedClassifier(passes.estimator),

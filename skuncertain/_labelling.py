@@ -10,16 +10,18 @@ import numpy as np
 from scipy import sparse
 from sklearn.cluster import KMeans
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
 from sklearn.utils import check_random_state
 
 from ._arrays.copies import as_comparable
-from ._arrays.rows import check_rows, count_rows, take_rows
+from ._arrays.rows import check_rows, count_rows, sample_rows, take_rows
 from ._messages import logger
 from ._model.description import Description
 from ._model.features import FeatureMap
-from ._model.inspection import describe_fitted
-from ._predict import predict_all, predict_uncertainty
+from ._model.inspection import default_predictor, describe_fitted
+from ._predict import predict_all
 from ._seeding import draw_seed, seeded_in_parallel
+from ._steps.measures import reducer_of
 from ._typing import Array, Data, Estimator, Measure, RandomState
 from .exceptions import NetWarning
 
@@ -102,7 +104,7 @@ def select_to_label(
         views.append(lambda rows: next(description.leaf_inputs(take_rows(X, rows)))[1])
 
     with seeded_in_parallel(seed):  # a net or a Dataset may draw while predicting
-        doubts = predict_uncertainty(model, X, measure=measure)
+        doubts = _doubts(description, X, measure)
         chosen = _most_doubtful(doubts, _CANDIDATES_PER_LABEL * n, views, rng)
         if len(chosen) > n:
             features = _features(description, take_rows(X, chosen))
@@ -114,6 +116,17 @@ def select_to_label(
             more = np.append(chosen, _most_doubtful(doubts, n, views, rng))
             chosen = more[_first_copies(more, views)][:n]
     return chosen[np.argsort(-doubts[chosen], kind="stable")]
+
+
+def _doubts(model: Description, X: Data, measure: Measure) -> Array:
+    predictor, reducer = default_predictor(model, X), reducer_of(model.resolve(measure))
+    if type(model.final) is LogisticRegression:  # its softmax takes most of its time
+        quick, few = predictor._replace(method="decision_function"), sample_rows(X, 16)
+        own, found = (
+            p.collect(few, None, lambda b: b.proba) for p in (predictor, quick)
+        )
+        predictor = quick if np.allclose(own, found, atol=1e-6) else predictor
+    return predictor.collect(X, predictor.labels, reducer)[0]
 
 
 def _most_doubtful(

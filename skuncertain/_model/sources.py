@@ -104,7 +104,7 @@ def _from_scores(scores: Array, estimator: Any) -> Array:
             f"{type(estimator).__name__}.decision_function must give one score for "
             "each class. For an SVM, set decision_function_shape='ovr'."
         )
-    return log_softmax(logits)
+    return log_softmax(np.asfortranarray(logits) if logits.shape[1] < 16 else logits)
 
 
 def _sums_to_one(log_proba: Array) -> bool:

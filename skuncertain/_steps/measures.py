@@ -22,20 +22,24 @@ def _entropy(proba: Array) -> Array:
     return 0 - xp.sum(proba * xp.log(xp.where(proba > 0, proba, 1)), axis=-1)
 
 
-def _without_top(proba: Array) -> Array:
-    """Zero each row's top probability. Summing the rest is more exact than 1 - top."""
-    xp = namespace(proba)
-    is_top = xp.arange(proba.shape[-1]) == proba.argmax(-1)[..., None]
-    return xp.where(is_top, 0, proba)
+def _split_top(proba: Array) -> tuple[Array, Array, Array]:
+    """Return each row's top probability, the lower ones, and the sum of its ties.
+
+    Summing the rest is more exact than 1 - top. NumPy's argmax is slow on few classes.
+    """
+    top = namespace(proba).max(proba, axis=-1)
+    lower = proba * (proba < top[..., None])
+    return top, lower, (proba - lower).sum(-1) - top
 
 
 def _least_confidence(proba: Array) -> Array:
-    return _without_top(proba).sum(-1)
+    _, lower, ties = _split_top(proba)
+    return lower.sum(-1) + ties
 
 
 def _margin(proba: Array) -> Array:
-    rest = _without_top(proba)
-    return rest.sum(-1) + namespace(rest).max(rest, axis=-1)
+    (top, lower, ties), xp = _split_top(proba), namespace(proba)
+    return lower.sum(-1) + ties + xp.where(ties > 0, top, xp.max(lower, axis=-1))
 
 
 def _variance(samples: Array) -> Array:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -61,9 +62,11 @@ class Arrange:
     def is_needed(self, width: int) -> bool:
         if self.classes is None or self.labels is None:
             return False
-        return (
-            width != len(self.classes) or self.classes.tolist() != self.labels.tolist()
-        )
+        return width != len(self.classes) or not self._is_in_order
+
+    @cached_property
+    def _is_in_order(self) -> bool:
+        return np.asarray(self.classes).tolist() == np.asarray(self.labels).tolist()
 
     def columns(self, values: Array, missing: float = -np.inf) -> Array:
         if not self.is_needed(values.shape[-1]):

@@ -35,6 +35,8 @@ from .tensors import ARRAYS, Batch, list_tensors
 class TrainedNet(Saved, NeuralNetClassifier):
     """Predicts with a module as it is, and cannot train it."""
 
+    _default_batch_size = 32  # of `from_torch`
+
     def __init__(
         self,
         module: nn.Module,

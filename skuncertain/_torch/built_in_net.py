@@ -71,6 +71,7 @@ class BuiltInNet(Saved, NeuralNetClassifier):
     """A subclass must define `fit`, `initialize_module` and `_check_table`."""
 
     _prepares_data = True  # tells wrappers to pass X and y on unchanged
+    _default_batch_size = 256
     random_state: RandomState
     is_multilabel_ = False
 

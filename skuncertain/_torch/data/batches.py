@@ -232,9 +232,10 @@ class Batches:
         named: Any = self._X.items() if isinstance(self._X, dict) else [(None, self._X)]
         return tuple([(name, array.shape, array.dtype) for name, array in named])
 
-    def whole(self) -> Batch:
-        """Return all of such an X as one batch, with one answer for each row."""
-        return self._cast((with_tensors(self._X), None))
+    def whole(self, output_shape: tuple[int, ...]) -> Batch:
+        """Return all of such an X as one batch, to run without `map` and `forward`."""
+        self._inputs, self.output_shape = with_tensors(self._X), output_shape
+        return self._cast((self._inputs, None))
 
     def split(self, rows: Array) -> list[tuple[Batch, int]]:
         """Return any rows as the net would batch them, each batch with its size."""

@@ -48,6 +48,11 @@ def batch_size_of(net: Net) -> int:
     return size if size and size > 0 else 128
 
 
+def has_default_batch_size(net: Net) -> bool:
+    """Tell whether the user has left the batch size as the net's class has it."""
+    return batch_size_of(net) == getattr(net, "_default_batch_size", 128)
+
+
 def has_stock_collation(net: Net) -> bool:
     return net.iterator_valid is DataLoader and not getattr(
         net, "iterator_valid__collate_fn", None

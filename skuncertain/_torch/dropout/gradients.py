@@ -25,7 +25,7 @@ from ..tensors import (
 )
 from .masks import MaskSpec
 from .operators import RECURRENT, FixedDropout
-from .runner import may_reorder
+from .profiles import may_reorder
 
 CANNOT = "method='linear' needs the output's gradient, but {}. Use method='sample'."
 _HAND_MADE = CANNOT.format(

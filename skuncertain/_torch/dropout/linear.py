@@ -26,7 +26,8 @@ from ..tensors import Batch
 from .gradients import CANNOT, MeanDropout
 from .masks import Masks, RowsNotFound
 from .passes import Passes
-from .runner import PassRunner, RowProfile
+from .profiles import RowProfile
+from .runner import PassRunner
 
 # With 100 classes, three directions rank rows barely better than 20 real passes do.
 _MAX_DIRECTIONS = 5

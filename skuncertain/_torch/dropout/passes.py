@@ -23,7 +23,7 @@ from .branches import flags_of
 from .masks import Masks, MaskSpec, Uniforms
 from .operators import FixedDropout
 from .plan import MUTED_NOISE, Decisions, DropoutPlan, make_plan
-from .prepared import Prepared, calls_only_its_module
+from .prepared import calls_only_its_module
 from .runner import FEW_ROWS, ROW_BY_ROW, PassRunner
 
 _MANY_CLASSES = 512  # from here on, a softmax in float64 would cost more than the net
@@ -84,8 +84,8 @@ class Passes:
             self._prepared_key(batches),
             batches.cache.setdefault("prepared", {}),
         )
-        if isinstance(prepared := known.get(key), Prepared) and prepared.is_current():
-            yield prepared(batches.whole())
+        if type(entry := known.get(key)) is tuple and entry[0].is_current():
+            yield entry[0](batches.whole(output_shape=entry[1]))
             return
         plan, uniforms = self._current_plan(batches), self._uniforms(batches)
         with plan.copies.borrow(self._net) as copy:
@@ -105,7 +105,7 @@ class Passes:
                     outputs = runner.run(batch, rows)
                 self.caveats |= runner.caveats
                 if key is not None and not self.caveats and len(rows) == batches.n_rows:
-                    _prepare(known, key, runner, batch, outputs)
+                    _prepare(known, key, runner, batch, batches)
                 return outputs
 
             yield from batches.map(run, runner.size)
@@ -193,7 +193,7 @@ class Passes:
 
 
 def _prepare(
-    known: dict, key: Hashable, runner: PassRunner, batch: Batch, outputs: Tensor
+    known: dict, key: Hashable, runner: PassRunner, batch: Batch, of: Batches
 ) -> None:
     """Record the passes when rows of one shape come for the second time."""
     if len(known) > _MOST_PREPARED:
@@ -203,13 +203,14 @@ def _prepare(
     if is_second:
         known[key] = "refused"
         with attempt("preparing the passes"):
-            known[key] = runner.prepare(batch, outputs.shape[1], outputs)
+            known[key] = runner.prepare(batch, of.n_rows), of.output_shape
 
 
 def _softmax(logits: Tensor, task: Task | None) -> Tensor:
     """Take the softmax. For classes on axis 1, compute it by hand, pass by pass."""
     if task is None or task.class_axis != 1:
-        return logits.softmax(-1)
+        out: Any = {"out": new_empty(logits, logits.shape)}
+        return torch.softmax(logits, -1, **out)
     samples = new_empty(logits, logits.movedim(-1, 2).shape)
     for one_pass, out in zip(logits.movedim(-1, 2), samples, strict=True):
         torch.sub(one_pass, one_pass.amax(1, True), out=out).exp_()

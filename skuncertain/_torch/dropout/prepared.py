@@ -1,8 +1,8 @@
-"""A fast path for a few rows: the operators of all their passes, recorded once.
+"""A fast path: record a batch's operators once, and run them on later rows.
 
-A later call with the same shapes runs those operators, and none of the module's code.
-That is the same only if the code reads nothing but its arguments and the module, whose
-cache ends with any change. So any module that might read more takes the general path.
+Those rows have the same shapes, and skip the module's code. That is the same only if
+the code reads nothing but its arguments and the module, whose cache ends with any
+change. So any module that might read more takes the general path.
 """
 
 import dis
@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import cache
 from itertools import chain
 from types import CodeType, ModuleType
-from typing import cast
+from typing import Any, cast
 
 import torch
 from skorch import NeuralNet
@@ -20,13 +20,15 @@ from ..._typing import Net
 from ..adapters import TrainedNet
 from ..compat import has_global_hooks, has_hooks
 from ..data.inputs import overrides
+from ..isolation.copies import ModuleCopy
 from ..isolation.snapshots import is_bulk, reachable
 from ..mlp import MLP
-from ..tensors import Batch, list_tensors, map_tensors
+from ..tensors import Batch, agree, list_tensors, map_tensors
 from .replay import CannotReplay, Slot, Tape
 
 _TORCH = torch, nn, nn.functional
-_BUILT_INS = "len", "range", "zip", "enumerate", "isinstance", "tuple", "list", "super"
+_BUILT_INS = {"len", "range", "zip", "enumerate", "isinstance", "tuple", "list"}
+_BUILT_INS |= {"super", "getattr", "min", "max", "sum"}
 _PLAIN = nn.Module, Tensor, dict, list, tuple, set, torch.dtype, torch.device
 # What any class may hold, in some version of Python.
 _USUAL = {"__init__", "__module__", "__doc__", "__annotations__", "__slotnames__"}
@@ -41,7 +43,7 @@ def calls_only_its_module(net: Net) -> bool:
     return is_stock and net.device == "cpu" and not is_ambient
 
 
-def forwards_of(module: nn.Module) -> dict[type, Callable]:
+def _forwards_of(module: nn.Module) -> dict[Any, Callable]:
     """Return each kind of layer's `forward`. Raise unless all are self-contained."""
     for value in reachable(module):
         is_table = is_bulk(value) and not isinstance(value, Tensor)  # it is not watched
@@ -64,7 +66,7 @@ def _is_self_contained(kind: type) -> bool:
     if (added := vars(kind).keys() - _USUAL) != {"forward"}:
         return not added
     code, names = (forward := vars(kind)["forward"]).__code__, forward.__globals__
-    allowed = {*_BUILT_INS} - names.keys()
+    allowed = _BUILT_INS - names.keys()
     allowed |= {k for k, v in names.items() if any(v is module for module in _TORCH)}
     defaults = *(forward.__defaults__ or ()), *(forward.__kwdefaults__ or {}).values()
     return (
@@ -83,34 +85,54 @@ def _outside_names(code: CodeType) -> set[str]:
 
 
 class Prepared:
-    """The calls of a tape whose inputs were `slots`, in a form that is quick to run."""
+    """A function of a batch, as the operators that it called on one of that shape."""
 
-    def __init__(self, tape: Tape, slots: list[Slot], forwards: dict) -> None:
-        if tape.backups or not tape.is_straight:
+    def __init__(
+        self, net: Net, copy: ModuleCopy, run: Callable[[Batch], Tensor], batch: Batch
+    ) -> None:
+        """Record `run`, which calls the copy. Raise unless a replay is the same."""
+        if not calls_only_its_module(net):
+            raise CannotReplay("Other code than the module's may change the output.")
+        self._forwards, tape = _forwards_of(net.module_), Tape()
+        # Each input needs memory of its own, or the tape could not tell them apart.
+        inputs, held = map_tensors(torch.clone, batch), reachable(copy.modules)
+        self._slots = tape.add_inputs(list_tensors(inputs), list_tensors(held))
+        with tape:
+            expected = run(inputs)
+        tape.finish(expected)
+        if tape.backups or not (tape.is_straight and copy.is_unchanged()):
             raise CannotReplay("The module keeps state, or reads a tensor's values.")
         if any(torch.Tag.dynamic_output_shape in call.func.tags for call in tape.calls):
             raise CannotReplay("A shape may depend on the rows' values.")
-        self._slots, self._forwards = slots, forwards
         self._result = cast(Slot, tape.result)
-        # Most calls take their tensors as plain arguments, which is quicker to fill in.
         self._calls = [
-            (*call, sum(type(a) is Slot for a in call.args) == len(call.inputs))
-            for call in tape.calls
+            (
+                *call[:3],
+                sum(type(a) is Slot for a in call.args) < len(call.inputs),
+                call.outputs,
+                {slot for slot in call.inputs if slot.last_use == position},
+            )
+            for position, call in enumerate(tape.calls)
         ]
+        if not agree(self(map_tensors(torch.clone, batch)), expected):
+            raise CannotReplay("It gives another output than the module.")
 
     def is_current(self) -> bool:
         return all(kind.forward is forward for kind, forward in self._forwards.items())
 
-    def __call__(self, inputs: Batch) -> Tensor:
-        values = dict(zip(self._slots, list_tensors(inputs), strict=True))
+    def __call__(self, batch: Batch) -> Tensor:
+        """Run a batch, which it may overwrite if the recorded function did."""
+        values = dict(zip(self._slots, list_tensors(batch), strict=True))
         with torch.inference_mode():
-            for func, args, kwargs, _, made, is_flat in self._calls:
-                if is_flat:
-                    args = [values[a] if type(a) is Slot else a for a in args]
-                else:
+            for func, args, kwargs, is_nested, made, spent in self._calls:
+                if is_nested:
                     args, kwargs = map_tensors(values.get, (args, kwargs), Slot)
+                else:
+                    args = [values[a] if type(a) is Slot else a for a in args]
                 if type(result := func(*args, **kwargs)) is Tensor:
                     values[made[0]] = result
                 else:
                     values.update(zip(made, list_tensors(result), strict=True))
+                for slot in spent:
+                    del values[slot]
         return values[self._result]

@@ -22,6 +22,7 @@ _ACTIVATIONS = {
     *("softplus", "hardswish", "sigmoid", "hardsigmoid", "tanh", "hardtanh"),
 }
 _CACHED_VALUES = 2**24  # the most weights to keep for the next batch
+_WIDE = 512  # a last layer with this many units is computed as (rows, units)
 _SAFE_TERM = 32  # adding a larger term and taking it away again would lose precision
 
 Draw = Callable[[MaskSpec], Tensor]
@@ -147,12 +148,17 @@ class Pruner:
         spec, weight, bias, _ = self._layers[0]
         self._whole = None
         if spec.keep > 0.5 and _largest(self._input) * _largest(weight) < _SAFE_TERM:
-            self._whole = torch.addmm(
-                bias[:, None], weight, self._input, alpha=spec.scale
+            self._whole = _affine(
+                bias[:, None], weight, self._input, spec.scale, self._is_wide(0)
             )
         key = [self._whole is None, *_describe(dense)]
         if not _is_same(key, self._key):
             self._key, self._nets = key, {}
+            self._by_input = self._layers[-1].weight.T.contiguous()
+
+    def _is_wide(self, position: int) -> bool:
+        is_last = position == len(self._layers) - 1
+        return is_last and len(self._layers[-1].weight) >= _WIDE
 
     def run(self, index: int, draw: Draw) -> Tensor:
         """Return the layers' output in pass `index`, with shape (n_rows, width)."""
@@ -161,12 +167,15 @@ class Pruner:
         if size * len(self._nets) < _CACHED_VALUES:
             self._nets[index] = net
         values = self._input.index_select(0, net.inputs)
-        for layer in net.layers:
-            if layer is net.layers[0] and self._whole is not None:
-                whole = self._whole.index_select(0, net.outputs)
-                values = whole.addmm_(layer.weight, values, alpha=-1)
+        for position, layer in enumerate(net.layers):
+            is_wide, whole = self._is_wide(position), self._whole
+            if position or whole is None:
+                values = _affine(layer.bias, layer.weight, values, 1, is_wide)
+            elif is_wide:
+                values = _affine(whole, layer.weight, values, -1, is_wide)
             else:
-                values = torch.addmm(layer.bias, layer.weight, values)
+                whole = whole.index_select(0, net.outputs)
+                values = whole.addmm_(layer.weight, values, alpha=-1)
             for function in layer.after:
                 values = function(values)
         return values.T
@@ -182,11 +191,23 @@ class Pruner:
             units[0] = (masks[0] == 0).nonzero()[:, 0]
         layers = []
         for layer, inputs, outputs in zip(self._layers, units, units[1:], strict=False):
-            weight = layer.weight.index_select(0, outputs).index_select(1, inputs)
+            if layer is self._layers[-1]:
+                weight = self._by_input.index_select(0, inputs).T
+            else:
+                weight = layer.weight.index_select(0, outputs).index_select(1, inputs)
             weight *= 1 if layer.spec is None else layer.spec.scale
             after = [_on_units(call, outputs) for call in layer.after]
             layers.append(PrunedLayer(weight, layer.bias[outputs, None], after))
         return PrunedNet(units[0], units[1], layers)
+
+
+def _affine(
+    start: Tensor, weight: Tensor, values: Tensor, factor: float, by_row: bool
+) -> Tensor:
+    """Return (units, rows). With `by_row`, each row's units lie together in memory."""
+    if by_row:
+        return torch.addmm(start.T, values.T, weight.T, alpha=factor).T
+    return torch.addmm(start, weight, values, alpha=factor)
 
 
 def _largest(values: Tensor) -> float:

@@ -7,91 +7,48 @@ dropped units of dense layers. A fast path is used only after it has reproduced 
 general path on a real row.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
-from typing import NamedTuple
+from operator import itemgetter
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..._arrays.rows import iter_chunks
 from ..._messages import attempt, logger
 from ..._steps.block import BLOCK_VALUES
 from ..._typing import Array
-from ..compat import SORTING_OPERATORS, Operator, has_hooks, is_view
+from ..compat import has_hooks
 from ..data.batches import Batches, run_groups
+from ..data.inputs import has_default_batch_size
 from ..isolation.copies import ModuleCopy
-from ..isolation.snapshots import reachable
-from ..tensors import Batch, agree, list_tensors, map_tensors, name_of, new_empty
+from ..tensors import Batch, agree, map_tensors, new_empty
 from .masks import Masks, MaskSpec, RowsNotFound, Shape, TiledMasks, Uniforms
 from .operators import FirstMask, FixedDropout, UpToDropout
 from .plan import DropoutPlan
-from .prepared import Prepared, forwards_of
+from .prepared import Prepared
+from .profiles import MeasuringTape, RowProfile
 from .pruning import DenseStack, Pruner, find_dense_stack, is_whole_pass
 from .replay import CannotReplay, Tape
 
 _BATCH_VALUES = 2**22  # a small module gets larger batches, up to this many numbers
-_ROWS_WORTH_PRUNING = 256
+_ROWS_WORTH_PRUNING, _HEAD_ROWS = 256, 1024
 FEW_ROWS = 3
+_FEWEST_PARTS = (
+    8  # with fewer, setting up the parts of a batch costs more than it saves
+)
+_CACHED_VALUES = 2**19  # larger activations leave the cache, and cause page faults
 _CACHE_LINE = 16  # in float32 values; products run faster on rows in whole lines
 _EFFICIENT_ROWS = 128  # with fewer, a product spends its time loading the weights
-# The time of one call in Python, and of moving one number, in multiplications.
-_CALL_COST, _MOVE_COST = 400_000, 8
-
-# Operators that may reorder rows, which would mix up the passes of a tiled batch.
-_REORDERING = {
-    *("sort", "argsort", "topk", "nonzero", "flip", "roll", "resolve_conj"),
-    *("index_select", *SORTING_OPERATORS),
-}
 
 ROW_BY_ROW = (
     "The module mixes rows in a way that hides which part of a dropout mask belongs "
     "to which row, so rows are run one at a time. The results are right, but slow. "
     "Apply dropout to tensors that have an axis for the rows."
 )
-
-
-def may_reorder(func: Operator, result: object) -> bool:
-    return name_of(func) in _REORDERING or type(result) in (int, float)
-
-
-class _MeasuringTape(Tape):
-    """Also estimates what one row's pass costs, and whether rows keep their order."""
-
-    may_reorder = False  # true if, say, the module sorts its rows by length
-    n_values = largest = 1
-    shared_cost = 0  # the work that needs no mask, which tiling repeats for each pass
-    replay_cost = 0  # the overhead of each replay, for any number of rows
-
-    def intercept(self, func: Operator, args: tuple, kwargs: dict) -> object:
-        n_before, inputs = len(self.calls), list_tensors((args, kwargs))
-        result = super().intercept(func, args, kwargs)
-        self.may_reorder |= may_reorder(func, result)
-        made = [t for t in list_tensors(result) if not (t.is_nested or is_view(t))]
-        size = sum(tensor.numel() for tensor in made)
-        weights = [t for t in inputs if isinstance(t, nn.Parameter) and t.ndim > 1]
-        self.n_values += size
-        self.largest = max(self.largest, size)
-        if len(self.calls) > n_before:
-            self.replay_cost += _CALL_COST + _MOVE_COST * sum(map(torch.numel, weights))
-        else:
-            fan_in = sum(weight[0].numel() for weight in weights)
-            self.shared_cost += size * (_MOVE_COST + fan_in)
-        return result
-
-
-class RowProfile(NamedTuple):
-    """The sizes, and the usable fast paths, that running one row alone reveals."""
-
-    shapes: list[Shape]  # of its masks
-    width: int  # of its output
-    n_values: int  # how many numbers a pass computes
-    largest: int  # the size of its largest tensor
-    rows_worth_tiling: float  # up to this many rows, tiling is faster; 0 if unusable
-    can_replay: bool
-    can_prune: bool
 
 
 class PassRunner:
@@ -103,7 +60,9 @@ class PassRunner:
         self._batches, self._copy, self.caveats = batches, copy, set[str]()
         self._uniforms, self._n_passes = uniforms, uniforms.n_passes
         self._pruner = Pruner()
-        self._whole_dense: DenseStack | None = None
+        self._whole_dense: tuple[DenseStack, Masks] | None = None
+        self._body: Callable[[Batch], Tensor] | None = None
+        self._body_rows = 0  # if set, the most rows to run up to the first mask at once
         self._rows_first = True  # the guess to try first; see `Masks`
 
         # A few rows, such as one sentence of a new length, are not worth a new profile.
@@ -115,14 +74,30 @@ class PassRunner:
         self.size = self._choose_size()
 
     def _choose_size(self) -> int:
-        size, n_passes = self._batches.size, self._n_passes
-        # With a batch size of 1, the module may be unable to keep several rows apart.
-        if self._batches.is_sliced and size > 1:
-            room = _BATCH_VALUES // self._profile.n_values
+        size, n_passes, profile = self._batches.size, self._n_passes, self._profile
+        # The module gets no more rows than the user has set. With a batch size of 1,
+        # it may even be unable to keep several apart.
+        if self._batches.is_sliced and has_default_batch_size(self._batches.net):
+            room = _BATCH_VALUES // profile.n_values
             size = max(size, room - room % _CACHE_LINE)
-        most = BLOCK_VALUES / (n_passes * self._profile.width)
-        efficient = min(_EFFICIENT_ROWS // n_passes, 16 * most)  # less for huge outputs
+        # Dense layers after the first mask do best on many rows, whatever came before.
+        body_rows = min(size, profile.body_rows) if self._batches.is_sliced else 0
+        if self._prunes and 1 < body_rows <= self._batches.n_rows / _FEWEST_PARTS:
+            self._body_rows = body_rows
+            widest = max(map(math.prod, [*profile.shapes, *self._batches.row_shapes()]))
+            size = max(size, min(_HEAD_ROWS, _BATCH_VALUES // 4 // widest))
+        most = BLOCK_VALUES / (n_passes * profile.width)
+        # A product needs some rows to be efficient, unless its output is huge.
+        efficient = (
+            min(24, 8 * most)
+            if self._prunes
+            else min(_EFFICIENT_ROWS // n_passes, 16 * most)
+        )
         return max(1, int(min(size, max(most, efficient))))
+
+    @property
+    def _prunes(self) -> bool:
+        return self._profile.can_prune and self._batches.n_rows >= _ROWS_WORTH_PRUNING
 
     @torch.inference_mode()
     def _run_first_row(self) -> RowProfile:
@@ -153,15 +128,27 @@ class PassRunner:
             return self._tile(batch, 1, shapes, 2)[1]
 
         # An extension that computes outside torch's operators is invisible to a tape.
-        tape = _MeasuringTape()
+        tape = MeasuringTape()
         can_replay = reproduces("replaying, and so pruning and tiling", replay)
         can_prune = can_replay and reproduces("pruning", prune)
         # If Python code reads masked values, one pass could steer a whole tiled batch.
         can_tile = can_replay and reproduces("tiling", tile)
         worth = tape.replay_cost / max(tape.shared_cost, 1) if can_tile else 0
         width, n_values, largest = expected.shape[1], tape.n_values, tape.largest
+        dense = find_dense_stack(tape) if can_prune else None
+        body_rows = 0
+        if dense and self._is_whole(dense, tape) and expected.is_cpu:
+            # Loading the weights must not take longer than the work that they do.
+            body_rows = max(
+                _CACHED_VALUES // largest, 4 * tape.n_weights // n_values, 2
+            )
         return RowProfile(
-            shapes, width, n_values, largest, worth, can_replay, can_prune
+            shapes, width, n_values, largest, worth, can_replay, can_prune, body_rows
+        )
+
+    def _is_whole(self, dense: DenseStack, tape: Tape) -> bool:
+        return is_whole_pass(dense, tape) and not any(
+            map(has_hooks, self._copy.layers())
         )
 
     @torch.inference_mode()
@@ -192,46 +179,29 @@ class PassRunner:
         # With very many classes, even a long call runs a few rows at a time.
         is_wide = n_passes * profile.width > BLOCK_VALUES // _EFFICIENT_ROWS
         fits = n_rows * n_passes * profile.largest <= _BATCH_VALUES
+        is_wide &= not self._prunes
         return (is_few or is_wide) and fits and n_rows <= profile.rows_worth_tiling
 
     def _tile(
-        self,
-        batch: Batch,
-        n_rows: int,
-        shapes: list[Shape],
-        n_passes: int,
-        tape: Tape | None = None,
+        self, batch: Batch, n_rows: int, shapes: list[Shape], n_passes: int
     ) -> Tensor:
         def repeat(tensor: Tensor) -> Tensor:
-            return (
-                tensor.repeat(n_passes, *[1] * (tensor.ndim - 1))
-                if tensor.ndim
-                else tensor.clone()
-            )
+            return torch.cat([tensor] * n_passes) if tensor.ndim else tensor.clone()
 
+        tiled = map_tensors(repeat, batch)
         masks = TiledMasks(self._uniforms, n_rows, shapes, n_passes)
-        with tape or nullcontext():
-            output = self._forward(map_tensors(repeat, batch), masks, 0)[0]
-            return output.reshape(n_passes, n_rows, -1)
+        return self._forward(tiled, masks, 0)[0].reshape(n_passes, n_rows, -1)
 
     @torch.inference_mode()
-    def prepare(self, batch: Batch, n_rows: int, expected: Tensor) -> Prepared:
+    def prepare(self, batch: Batch, n_rows: int) -> Prepared:
         """Record the tiled passes of a batch, for later ones of the same shape."""
         n_values = self._profile.n_values * n_rows * self._n_passes
         if not self._is_worth_tiling(n_rows) or n_values > _BATCH_VALUES // 4:
             raise CannotReplay("The passes take longer than the calls around them.")
-        forwards = forwards_of(self._batches.net.module_)
-        module, tape = self._copy.modules["module_"], Tape()
-        # Each input needs memory of its own, or the tape could not tell them apart.
-        batch, held = map_tensors(torch.clone, batch), reachable(module)
-        slots = tape.add_inputs(list_tensors(batch), list_tensors(held))
-        tape.finish(
-            self._tile(batch, n_rows, self._profile.shapes, self._n_passes, tape)
+        form = n_rows, self._profile.shapes, self._n_passes
+        return Prepared(
+            self._batches.net, self._copy, lambda b: self._tile(b, *form), batch
         )
-        prepared = Prepared(tape, slots, forwards)
-        if not (self._copy.is_unchanged() and agree(prepared(batch), expected)):
-            raise CannotReplay("It gives another output than the module.")
-        return prepared
 
     def _run_alone(self, row: int) -> Tensor:
         return self._run_all(self._batches.take(np.array([row])), Masks(self._uniforms))
@@ -263,41 +233,76 @@ class PassRunner:
         return self._stack(self._forward(batch, masks, i)[0] for i in indices)
 
     def _fast_passes(self, batch: Batch, masks: Masks) -> Iterator[Tensor]:
-        if dense := self._resume_dense(batch, masks):
-            self._pruner.start(dense)
+        is_split = 0 < self._body_rows < masks.n_rows
+        if is_split and self._whole_dense is None:
+            few = Masks(self._uniforms, self._body_rows, masks.alone)
+            self._first_pass(map_tensors(lambda x: x[: few.n_rows], batch), few)
+        if resumed := self._resume_dense(batch, masks.n_rows):
+            self._pruner.start(resumed[0])
             for index in range(self._n_passes):
-                yield self._pruner.run(index, partial(masks.draw, index=index))
+                yield self._pruner.run(index, partial(resumed[1].draw, index=index))
             return
-        tape = Tape()
-        output = self._forward(batch, masks, 0, tape)[0]
-        tape.finish(output)
+        if is_split and masks.n_rows > self._batches.size:
+            raise RowsNotFound  # these rows were too many for the whole module
+        tape, output, dense = self._first_pass(batch, masks)
         yield output
-        prunes = self._profile.can_prune and self._batches.n_rows >= _ROWS_WORTH_PRUNING
-        dense = find_dense_stack(tape) if prunes else None
         logger.debug("%s the passes.", "Replaying" if dense is None else "Pruning")
         if dense is not None:
             self._pruner.start(dense)
-            layers = self._copy.layers()
-            if is_whole_pass(dense, tape) and not any(map(has_hooks, layers)):
-                self._whole_dense = dense
         for index in range(1, self._n_passes):
             if dense is None:
                 yield tape.replay(partial(masks.draw, index=index))
             else:
                 yield _prune(self._pruner, dense, tape, masks, index)
 
-    def _resume_dense(self, batch: Batch, masks: Masks) -> DenseStack | None:
-        """Run only up to the first mask, if all that follows is known dense layers."""
-        dense = self._whole_dense
-        if dense is None or len(dense.first_input) != masks.n_rows:
+    def _first_pass(
+        self, batch: Batch, masks: Masks
+    ) -> tuple[Tape, Tensor, DenseStack | None]:
+        """Run the first pass, and find any dense layers that follow its first mask."""
+        tape = Tape()
+        tape.finish(output := self._forward(batch, masks, 0, tape)[0])
+        dense = find_dense_stack(tape) if self._prunes else None
+        if dense is not None and self._is_whole(dense, tape) and not masks.guessed:
+            logger.debug("Pruning all passes of the later rows.")
+            self._whole_dense, self._body = (dense, masks), None
+        return tape, output, dense
+
+    def _resume_dense(
+        self, batch: Batch, n_rows: int
+    ) -> tuple[DenseStack, Masks] | None:
+        """Run only up to the first mask, if all that follows is known dense layers.
+
+        That is known for one number of rows, so any more are run in parts of that size.
+        """
+        if self._whole_dense is None:
             return None
+        (dense, masks), parts = self._whole_dense, []
+        if (size := masks.n_rows) != n_rows and not (self._body_rows and size < n_rows):
+            return None
+        body = self._body or partial(self._run_body, dense, masks)
+        for start in range(0, n_rows, size):
+            rows = slice(first := min(start, n_rows - size), first + size)
+            part = batch if size == n_rows else map_tensors(itemgetter(rows), batch)
+            if self._body is None and n_rows >= _FEWEST_PARTS * size:
+                with attempt("recording the layers before the first mask"):
+                    body = Prepared(self._batches.net, self._copy, body, part)
+                self._body = body
+            try:
+                parts.append(body(map_tensors(torch.clone, part))[start - first :])
+            except CannotReplay:
+                return None
+        whole = torch.cat(parts) if len(parts) > 1 else parts[0]
+        return dense._replace(first_input=whole), masks
+
+    def _run_body(self, dense: DenseStack, masks: Masks, batch: Batch) -> Tensor:
+        """Return what the first dropout receives. The batch may be overwritten."""
         try:
             with self._copy.protect_net(), UpToDropout(partial(masks.draw, index=0)):
-                self._batches.forward(self._copy, batch, masks.n_rows)
+                self._batches.forward(self._copy, batch, masks.n_rows, clone=False)
         except FirstMask as reached:
-            if (given := reached.args[0]).shape == dense.first_input.shape:
-                return dense._replace(first_input=given)
-        return None
+            if reached.args[0].shape == dense.first_input.shape:
+                return reached.args[0]
+        raise CannotReplay
 
     def _stack(self, outputs: Iterator[Tensor]) -> Tensor:
         """Copy each output before the next pass can overwrite it."""
