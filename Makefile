@@ -15,7 +15,7 @@ test: .venv/test.installed
 test-slow: .venv/test.installed
 	$(BIN)/pytest -n 2 -m slow
 
-# This downloads about 1 GB of models from Hugging Face.
+# This downloads about 2 GB of models from Hugging Face.
 test-pretrained: .venv/pretrained.installed
 	$(BIN)/pytest -m pretrained tests/pretrained
 

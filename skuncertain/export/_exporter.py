@@ -3,6 +3,7 @@
 This imports torch, so import it inside a function.
 """
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -24,6 +25,7 @@ from .._torch.export.tracing import N_EXAMPLES
 from .._torch.isolation.devices import on_cpu
 from .._torch.tensors import list_tensors, map_tensors
 from .._typing import Array, Data, Estimator, Measure
+from .._version import __version__
 from ._columns import as_inputs
 from ._probes import Probes, row_results
 from ._tracer import Feed, Tracer
@@ -88,6 +90,18 @@ class Exporter:
             "uncertainty": result.uncertainty,
             **result.scores,
         }
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """What the export says about itself."""
+        found = {
+            "skuncertain_version": __version__,
+            "classes": json.dumps(self.classes.tolist(), default=_plain),
+            "measure": str(self.measure),
+        }
+        if self._model.is_selective:
+            found["review"] = json.dumps(self._model.final._limits(), default=_plain)
+        return found
 
     @property
     def _reducers(self) -> dict[str, Reducer]:
@@ -207,6 +221,11 @@ class _Jitter:
         if values.dtype.kind != "f":
             return values
         return values * self._rng.uniform(1 - 1e-4, 1 + 1e-4, values.shape)
+
+
+def _plain(value: object) -> object:
+    """Convert a value that JSON cannot hold to a Python scalar or a string."""
+    return value.item() if hasattr(value, "item") else str(value)
 
 
 def _side_by_side(outputs: dict[str, Array], names: list[str]) -> Array:

@@ -45,7 +45,8 @@ def to_module(model: Estimator, X: Data, *, measure: str = "auto") -> "Module":
         It runs on the CPU, and takes one tensor or, if X is a dict, one keyword
         argument for each entry. It returns a dict of tensors: `probabilities`,
         `prediction` (a position in `classes_`), `uncertainty` and, where the model has
-        them, `novelty`, `familiar` and `accepted`.
+        them, `novelty`, `familiar` and `accepted`. Its attribute `metadata` is a dict
+        like that of :func:`to_onnx`.
 
     Raises
     ------
@@ -81,6 +82,7 @@ def to_module(model: Estimator, X: Data, *, measure: str = "auto") -> "Module":
         with quietly():
             arguments = list(exporter.X) if isinstance(exporter.X, Mapping) else ["X"]
             module = exporter.trace().to_module(arguments)
+            vars(module)["metadata"] = exporter.metadata
             exporter.check(lambda rows: run_module(module, take_rows(exporter.X, rows)))
             exporter.check_unusual(lambda rows: run_module(module, rows))
     return module
@@ -92,9 +94,10 @@ def to_onnx(
     """Write a fitted model as one file that needs only ONNX Runtime.
 
     The file has the outputs of :func:`to_module`, and takes any number of rows. Its
-    metadata holds `classes`, as JSON, and `measure`. The whole model and each
-    transformer are first compared with their Python originals, as in :func:`to_module`.
-    The file is written only if they all agree.
+    metadata holds `skuncertain_version`, `measure`, and as JSON the `classes` and any
+    budget or promises of `review`. The whole model and each transformer are first
+    compared with their Python originals, as in :func:`to_module`. The file is written
+    only if they all agree.
 
     Read more in the :doc:`User Guide </serving>`.
 

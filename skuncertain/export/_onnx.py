@@ -1,6 +1,5 @@
 """One ONNX model, from X's inputs through the transformers to the nets and wrappers."""
 
-import json
 from collections.abc import Mapping
 from functools import cache
 
@@ -33,10 +32,7 @@ def convert(exporter: Exporter) -> bytes:
     results = graph.include(program.to_onnx(OPSETS[""]), values)
     for name, value in zip(program.outputs, results, strict=True):
         graph.output(name, value, exporter.expected[name])
-    classes = json.dumps(exporter.classes.tolist(), default=_plain)
-    helper.set_model_props(
-        graph.model, {"classes": classes, "measure": str(exporter.measure)}
-    )
+    helper.set_model_props(graph.model, exporter.metadata)
 
     size = sum(tensor.ByteSize() for tensor in graph.model.graph.initializer)
     if size > checker.MAXIMUM_PROTOBUF:
@@ -89,8 +85,3 @@ def _add_feeds(graph: Graph, exporter: Exporter, inputs: dict[str, Array]) -> li
         else:
             values.append(join(graph, table_of(feed)))
     return values
-
-
-def _plain(label: object) -> object:
-    """Convert a label that JSON cannot hold to a Python scalar or a string."""
-    return label.item() if hasattr(label, "item") else str(label)

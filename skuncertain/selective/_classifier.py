@@ -194,6 +194,23 @@ class SelectiveClassifier(StepWrapper):
     def _has_promise(self) -> bool:
         return self.max_error is not None or self.max_miss is not None
 
+    def _limits(self) -> dict[str, Any]:
+        """Return the settings that state the budget or the promises, for an export."""
+        names = (
+            ["max_error", "max_miss", "confidence_level"]
+            if self._has_promise
+            else ["review_fraction"]
+        )
+        given = {name: getattr(self, name) for name in [*names, "by"]}
+        given["max_wrong_share"] = self.max_wrong_share or None
+        return {
+            name: {str(k): v for k, v in value.items()}
+            if isinstance(value, Mapping)
+            else value
+            for name, value in given.items()
+            if value is not None
+        }
+
     def _check_params(self, template: Description) -> None:
         if not self._has_promise:
             check_fraction(self.review_fraction, "review_fraction")

@@ -21,6 +21,7 @@ from skuncertain import (
     MatrixCalibratedClassifier,
     MCDropoutClassifier,
     MLPNet,
+    NeighborCalibratedClassifier,
     NoveltyAwareClassifier,
     PriorShiftClassifier,
     SelectiveClassifier,
@@ -141,6 +142,8 @@ def array_models():
         "selected head": TemperatureCalibratedClassifier(
             from_torch(body, select=modules.halve), by=modules.is_positive
         ),
+        "neighbours": NeighborCalibratedClassifier(mlp),
+        "neighbours in a table": NeighborCalibratedClassifier(linear),
         "validation rows": TemperatureCalibratedClassifier(mlp, cv="train_split"),
     }
     for name, model in models.items():
