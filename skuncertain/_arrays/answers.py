@@ -87,7 +87,7 @@ def as_target(
     """
     if not has_many(y):
         return respell(as_labels(y, name), classes), None
-    names = column_names(y)
+    names = _label_names(y)
     if isinstance(y, list | tuple) or getattr(y, "ndim", 2) == 1:
         y = stack_rows(
             [np.asarray(to_host(row), _dtype_for(row)) for row in y], NO_LABEL
@@ -106,6 +106,26 @@ def as_target(
     if has_channel_axis(y):
         y = y[:, 0]
     return _match_columns(y, names, classes, name)
+
+
+def _label_names(frame: Any) -> list[Any]:
+    """Return a frame's names, or the last of their levels that tells them apart."""
+    names = column_names(frame)
+    levels = zip(*names, strict=True) if {*map(type, names)} == {tuple} else ()
+    return [names, *[[*each] for each in levels if len({*each}) == len(each)]][-1]
+
+
+def order_by_name(scores: Any, y: Any, labels: Any) -> Array | None:
+    """Return how to reorder a frame of scores, if its names are the labels shuffled."""
+    if {*map(type, names := _label_names(scores))} != {str}:
+        return None
+    if labels is None:
+        labels = _label_names(y) if has_many(y) else np.unique(as_labels(y))
+    found: Any = (
+        Vocabulary(names).find(np.asarray(labels).tolist()) if len(labels) else []
+    )
+    is_shuffled = sorted(found) == list(range(len(names))) != list(found)
+    return np.asarray(found) if is_shuffled else None
 
 
 def has_channel_axis(y: Any) -> bool:

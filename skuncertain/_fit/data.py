@@ -50,6 +50,16 @@ class FitData:
         vars(part)["units"] = self.units[rows]  # copies are judged on all rows
         return part
 
+    def to_store(self, rows: Array, at_most: int, rng: np.random.RandomState) -> Array:
+        """Sample some of these rows to take means of, without copies or weights of 0."""
+        rows = rows if self.weights is None else rows[self.weights[rows] > 0]
+        if self.groups is None:
+            rows = rows[np.unique(self.units[rows], return_index=True)[1]]
+        rows = np.sort(rng.permutation(rows)[:at_most])
+        if self.groups is not None and len(rows):
+            rows = rows[np.unique(find_originals(take_rows(self.X, rows)), True)[1]]
+        return np.sort(rows)
+
     def with_inputs(self, X: Data) -> "FitData":
         """Return the same rows, as a pipeline's steps have transformed them."""
         if X is self.X:

@@ -193,10 +193,11 @@ class NeighborCalibratedClassifier(BaseCalibrated):
         self, data: FitData, rows: Array, rng: np.random.RandomState
     ) -> tuple[Array, Features]:
         """Keep the points of some of these rows. Return those, and their features."""
-        rows = rows if data.weights is None else rows[data.weights[rows] > 0]
-        if data.groups is None:  # a mean of copies would be the row itself
-            rows = rows[np.unique(data.units[rows], return_index=True)[1]]
-        rows = np.sort(rng.permutation(rows)[:MAX_ROWS])
+        rows = data.to_store(rows, MAX_ROWS, rng)
+        # The mean of all rows, less the points, would show those of a rare class.
+        true = encode(data.y[rows], self.classes_)
+        is_common = np.bincount(true)[true] >= self.rows_per_point
+        rows = rows[is_common] if is_common.any() else rows
         model, X = self._predictor().description, take_rows(data.X, rows)
         self._features, widths = FeatureMap.of_first(model, X, self._layer_names())
         features, ends = (

@@ -25,6 +25,7 @@ _PRIOR_SCALES = 0.25, 0.5, 1, 2, 4
 class ClassPoints:
     """Means of nearby rows of the same class, in the features of one layer."""
 
+    limits: Array  # of each feature's size, so that no new extreme hides the others
     directions: Array  # (n_features, n_directions); projects and whitens
     centre: Array  # the mean row, projected
     points: Array  # (n_directions + 1, n_points): -2 * point, and its squared length
@@ -35,13 +36,19 @@ class ClassPoints:
     @classmethod
     def fit(cls, features: Features, true: Array, n_classes: int, size: int) -> Self:
         """A class with fewer than `size` rows gets no point."""
-        space = whiten(_tamed(features), true, _MAX_DIRECTIONS)
+        if not sparse.issparse(features):
+            features = np.nan_to_num(features).clip(-_FAR, _FAR)
+        largest = sparse.csr_matrix(abs(features).max(axis=0)).toarray()[0]
+        # The largest value is someone's own, so it is rounded up.
+        limits = np.where(largest > 0, 2 ** np.ceil(np.log2(largest.clip(1e-300))), 0)
+        space = whiten(features, true, _MAX_DIRECTIONS)
         by_class = (space.rows[true == label] for label in range(n_classes))
         means = [local_means(z, size) if len(z) >= size else z[:0] for z in by_class]
         points, counts = np.vstack(means), np.array(list(map(len, means)))
         return cls(
-            directions=space.directions,
-            centre=space.mean @ space.directions,
+            limits=limits * counts.any(),
+            directions=space.directions * counts.any(),
+            centre=space.mean @ space.directions * counts.any(),
             points=np.vstack([-2 * points.T, squares(points)]),
             has_points=counts > 0,
             starts=(counts.cumsum() - counts)[counts > 0],
@@ -68,7 +75,7 @@ class ClassPoints:
     def _distances(self, features: Features) -> Array:
         if is_tensor(features):  # an exported graph cannot loop over chunks
             xp = namespace(features)
-            rows = _tamed(features) @ xp.asarray(self.directions) - xp.asarray(
+            rows = self._clip(features) @ xp.asarray(self.directions) - xp.asarray(
                 self.centre
             )
             table = rows @ xp.asarray(self.points[:-1]) + xp.asarray(self.points[-1])
@@ -76,21 +83,27 @@ class ClassPoints:
             least = [xp.min(table[:, start:stop], axis=1) for start, stop in edges]
             return xp.stack(least, axis=1) + squares(rows)[:, None]
         rows = np.ones((features.shape[0], len(self.points)))
-        np.subtract(_tamed(features) @ self.directions, self.centre, out=rows[:, :-1])
+        np.subtract(
+            self._clip(features) @ self.directions, self.centre, out=rows[:, :-1]
+        )
         size = _SEARCH_VALUES // self.points.shape[1] + 1
         chunks = (rows[i : i + size] @ self.points for i in range(0, len(rows), size))
         least = [np.minimum.reduceat(chunk, self.starts, axis=1) for chunk in chunks]
         return np.vstack(least) + np.einsum("ij,ij->i", *[rows[:, :-1]] * 2)[:, None]
 
-
-def _tamed(features: Features) -> Features:
-    """Replace NaN by 0, and clip huge values."""
-    if sparse.issparse(features):
+    def _clip(self, features: Features) -> Features:
+        """Clip the features at their limits, and replace NaN by 0."""
+        if sparse.issparse(features):
+            (features := features.tocsr(copy=True)).sum_duplicates()
+            limits = self.limits[features.indices]
+            features.data = features.data.clip(-limits, limits)
+            return features
+        xp = namespace(features)
+        limits = xp.asarray(self.limits)
+        features = xp.minimum(xp.maximum(features, -limits), limits)
+        if is_tensor(features) or np.isnan(features.sum()):
+            return xp.where(xp.isnan(features), 0, features)
         return features
-    if not is_tensor(features) and np.einsum("ij,ij", features, features) < _FAR**2:
-        return features
-    xp = namespace(features)
-    return xp.where(xp.isnan(features), 0, features).clip(-_FAR, _FAR)
 
 
 def fit_coefficients(scores: Array, true: Array, weights: Array) -> Array:

@@ -14,6 +14,7 @@ from .._arrays.answers import (
     flatten_answers,
     has_many,
     is_one_hot,
+    order_by_name,
     score_labels,
 )
 from .._arrays.containers import namespace, to_host
@@ -75,6 +76,11 @@ class BaseScaling(ABC, Saved, ClassifierMixin, BaseEstimator):
         -------
         self : object
         """
+        if (order := order_by_name(X, y, self.labels)) is not None:
+            raise ValueError(
+                "The columns of X name the labels in another order than y or `labels`. "
+                f"Reorder them, as in X.iloc[:, {order[:20].tolist()}]."
+            )
         with restored_on_failure([self]):
             if has_many(y):
                 return self._fit_many(X, y, sample_weight)

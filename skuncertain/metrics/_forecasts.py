@@ -14,6 +14,7 @@ from .._arrays.answers import (
     has_many,
     ignoring,
     is_one_hot,
+    order_by_name,
 )
 from .._arrays.containers import to_host
 from .._arrays.evidence import Evidence
@@ -68,6 +69,8 @@ def iter_forecasts(
 ) -> Iterator[Forecast]:
     """Check a metric's input, and yield its forecast, or one a class or label."""
     check_option(kind, "kind", KINDS)
+    if (order := order_by_name(y_proba, y_true, labels)) is not None:
+        y_proba = np.asarray(y_proba)[:, order]
     y_true, sample_weight = ignoring(y_true, sample_weight, ignore_index)
     if has_many(y_true):
         yield from _iter_answers(

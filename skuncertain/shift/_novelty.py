@@ -176,11 +176,8 @@ class NoveltyAwareClassifier(StepWrapper):
                 f"Novelty stores means of {FEWEST_STORED} rows or more, but "
                 f"only {len(known)} of n_samples={len(data)} are left. Use more rows."
             )
-        has_copy = np.zeros(len(data), bool)
-        if data.groups is None:
-            has_copy = np.bincount(data.units)[data.units] > 1
-            known = known[np.unique(data.units[known], return_index=True)[1]]
-        known = np.sort(outputs.rng.permutation(known)[:MAX_ROWS])
+        has_copy = (np.bincount(data.units)[data.units] > 1) & (data.groups is None)
+        known = data.to_store(known, MAX_ROWS, outputs.rng)
         predictor, rows = self._predictor(), take_rows(data.X, known)
         if outputs.task is not None:  # a row has no one class
             labels = np.zeros(len(known), int)

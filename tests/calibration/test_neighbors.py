@@ -309,3 +309,48 @@ def test_named_layers_are_read():
 def test_bad_settings_are_refused(inner, params, message):
     with pytest.raises((ValueError, TypeError), match=message):
         Neighbors(inner, **params).fit(X, y)
+
+
+def test_padding_that_only_the_module_knows_changes_no_answer():
+    def run(m, ids):
+        hidden = m.mix(m.embed(ids).mT).masked_fill(ids[:, None] == 0, -9)
+        return m.head(hidden.amax(2))
+
+    layers = {"embed": nn.Embedding(9, 6), "mix": nn.Conv1d(6, 6, 1)}
+    net = sku.from_torch(toys.Forward(run, head=nn.Linear(6, 2), **layers))
+    ids = RNG.integers(1, 9, size=(300, 4))
+    model = Neighbors(net).fit(ids, (ids == 3).any(axis=1) + 0)
+    padded = np.pad(ids, [(0, 0), (0, 30)])
+    assert_allclose(model.predict_proba(padded), model.predict_proba(ids), atol=1e-5)
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_matrix])
+def test_an_extreme_value_in_a_constant_column_changes_nothing(form):
+    rows = np.c_[RINGS, np.zeros(1600)]
+    model = Neighbors(LogisticRegression(), random_state=0).fit(form(rows), RING)
+    expected = model.predict_proba(form(rows))
+    rows[:, 2] = -999
+    assert_allclose(model.predict_proba(form(rows)), expected)
+
+
+def test_a_class_without_points_leaves_no_trace():
+    inner, labels = FrozenEstimator(LogisticRegression().fit(X, y)), np.r_[2, y[1:] % 2]
+    stored = []
+    for rows in (X, np.vstack([5 * X[0], X[1:]])):
+        model = Neighbors(inner, random_state=0).fit(rows, labels)
+        stored.append(pickle.dumps((model._features, model._layers)))
+    assert stored[0] == stored[1]
+
+
+@pytest.mark.filterwarnings("ignore::skuncertain.exceptions.SampleSizeWarning")
+def test_copies_within_groups_are_not_stored():
+    rows, labels, groups = (
+        np.tile(X[:60], (5, 1)),
+        np.tile(y[:60], 5),
+        np.arange(300) % 60,
+    )
+    inner = FrozenEstimator(LogisticRegression().fit(X, y))
+    model = Neighbors(inner).fit(rows, labels, groups=groups)
+    assert model._layers[0][1].points.shape[1] <= 60 / 5
+    model = sku.NoveltyAwareClassifier(inner).fit(rows, labels, groups=groups)
+    assert len(model._reference.points) <= 30 / 5

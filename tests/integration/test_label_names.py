@@ -212,3 +212,22 @@ def test_choosing_rows_under_another_output_setting(output):
     expected = sku.select_to_label(model, X, 5, random_state=0)
     with config_context(transform_output=output):
         assert_allclose(sku.select_to_label(model, X, 5, random_state=0), expected)
+
+
+def test_a_frame_of_scores_is_matched_by_name():
+    rng, names = np.random.default_rng(0), ["cat", "dog", "eel"]
+    logits = pd.DataFrame(rng.normal(0, 3, (400, 3)), columns=names)
+    proba = np.exp(logits).div(np.exp(logits).sum(axis=1), axis=0)
+    one = np.array(names)[rng.gumbel(logits).argmax(axis=1)]
+    many = logits + rng.logistic(size=(400, 3)) > 0
+    ece = sku.metrics.expected_calibration_error
+    for true, scores in ((one, proba), (many, 1 / (1 + np.exp(-logits)))):
+        expected = ece(np.asarray(true), scores.to_numpy())
+        assert expected < 0.07
+        assert ece(true, scores[names[::-1]]) == pytest.approx(expected)
+        assert ece(true, scores[names[::-1]], labels=names) == pytest.approx(expected)
+        with pytest.raises(ValueError, match="another order"):
+            sku.calibration.TemperatureScaling().fit(logits[names[::-1]], true)
+    net = sku.from_torch(nn.Identity(), task="multilabel", classes=names)
+    nested = pd.concat({"y": many[names[::-1]]}, axis=1)
+    assert net.score(logits.to_numpy(), nested) == net.score(logits.to_numpy(), many)

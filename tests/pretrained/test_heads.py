@@ -208,3 +208,21 @@ def test_a_monai_net_with_its_loss_and_its_dicts(masks):
         )
     ).fit(rows)
     assert frozen.score(rows, y) > 0.8
+
+
+@pytest.mark.parametrize("extra", ["config", "shared config", "ema"])
+def test_a_module_with_more_attributes_does_not_hide_the_model(extra):
+    kind, settings = (
+        "SEQUENCE_CLASSIFICATION",
+        {"problem_type": "multi_label_classification"},
+    )
+    module = Logits(model := build(kind, "bert", **settings))
+    values = {
+        "config": {"lr": 1},
+        "shared config": model.config,
+        "ema": build(kind, "bert", **settings),
+    }
+    setattr(module, extra.split()[-1], values[extra])
+    X, _ = rows_for(kind, model.config)
+    expected = model(**X).logits.sigmoid().detach()
+    assert_allclose(sku.from_torch(module).predict_proba(X), expected, atol=1e-6)

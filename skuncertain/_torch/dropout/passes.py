@@ -18,7 +18,7 @@ from ..data.batches import Batches, MethodBatches
 from ..inference.outputs import to_logits
 from ..isolation.copies import ModuleCopy
 from ..layer_names import Patterns
-from ..tensors import Batch, comparable, new_empty
+from ..tensors import Batch, comparable, map_tensors, new_empty
 from .branches import flags_of
 from .masks import Masks, MaskSpec, Uniforms
 from .operators import FixedDropout
@@ -198,12 +198,13 @@ def _prepare(
     """Record the passes when rows of one shape come for the second time."""
     if len(known) > _MOST_PREPARED:
         known.clear()
-    is_second = known.get(key) == "seen"
-    known.setdefault(key, "seen")
-    if is_second:
-        known[key] = "refused"
+    if key not in known:
+        known[key] = map_tensors(torch.clone, list(batch))
+    elif isinstance(first := known[key], list):
+        known[key] = None  # it is tried only once
         with attempt("preparing the passes"):
-            known[key] = runner.prepare(batch, of.n_rows), of.output_shape
+            prepared = runner.prepare(batch, tuple(first), of.n_rows)
+            known[key] = prepared, of.output_shape
 
 
 def _softmax(logits: Tensor, task: Task | None) -> Tensor:

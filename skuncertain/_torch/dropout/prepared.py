@@ -43,8 +43,8 @@ def calls_only_its_module(net: Net) -> bool:
     return is_stock and net.device == "cpu" and not is_ambient
 
 
-def _forwards_of(module: nn.Module) -> dict[Any, Callable]:
-    """Return each kind of layer's `forward`. Raise unless all are self-contained."""
+def _forwards_of(module: nn.Module) -> dict[Any, CodeType]:
+    """Return the code of each kind of layer. Raise unless all are self-contained."""
     for value in reachable(module):
         is_table = is_bulk(value) and not isinstance(value, Tensor)  # it is not watched
         if is_table or not isinstance(value, _PLAIN):
@@ -54,7 +54,7 @@ def _forwards_of(module: nn.Module) -> dict[Any, Callable]:
         own = (k for k in type(layer).__mro__[:-1] if not _is_stock(k))
         if has_hooks(layer) or any(held) or not all(map(_is_self_contained, own)):
             raise CannotReplay(f"{type(layer).__name__} may read other state.")
-    return {type(layer): type(layer).forward for layer in module.modules()}
+    return {type(layer): type(layer).forward.__code__ for layer in module.modules()}
 
 
 def _is_stock(kind: type) -> bool:
@@ -88,9 +88,14 @@ class Prepared:
     """A function of a batch, as the operators that it called on one of that shape."""
 
     def __init__(
-        self, net: Net, copy: ModuleCopy, run: Callable[[Batch], Tensor], batch: Batch
+        self,
+        net: Net,
+        copy: ModuleCopy,
+        run: Callable[[Batch], Tensor],
+        batch: Batch,
+        other: Batch,
     ) -> None:
-        """Record `run`, which calls the copy. Raise unless a replay is the same."""
+        """Record `run`, which calls the copy, and check the result on another batch."""
         if not calls_only_its_module(net):
             raise CannotReplay("Other code than the module's may change the output.")
         self._forwards, tape = _forwards_of(net.module_), Tape()
@@ -98,9 +103,10 @@ class Prepared:
         inputs, held = map_tensors(torch.clone, batch), reachable(copy.modules)
         self._slots = tape.add_inputs(list_tensors(inputs), list_tensors(held))
         with tape:
-            expected = run(inputs)
-        tape.finish(expected)
-        if tape.backups or not (tape.is_straight and copy.is_unchanged()):
+            output = run(inputs)
+        tape.finish(output)
+        reads_values = tape.has_literals or not tape.is_straight
+        if tape.backups or reads_values or not copy.is_unchanged():
             raise CannotReplay("The module keeps state, or reads a tensor's values.")
         if any(torch.Tag.dynamic_output_shape in call.func.tags for call in tape.calls):
             raise CannotReplay("A shape may depend on the rows' values.")
@@ -114,11 +120,15 @@ class Prepared:
             )
             for position, call in enumerate(tape.calls)
         ]
-        if not agree(self(map_tensors(torch.clone, batch)), expected):
+        found, expected = (f(map_tensors(torch.clone, other)) for f in (self, run))
+        if not agree(found, expected):
             raise CannotReplay("It gives another output than the module.")
 
     def is_current(self) -> bool:
-        return all(kind.forward is forward for kind, forward in self._forwards.items())
+        return all(
+            getattr(kind.forward, "__code__", None) is code
+            for kind, code in self._forwards.items()
+        )
 
     def __call__(self, batch: Batch) -> Tensor:
         """Run a batch, which it may overwrite if the recorded function did."""

@@ -61,6 +61,8 @@ class Tape(OperatorMode):
     is_straight : bool
         True if Python code never read a tensor's values. Any batch of this shape then
         leads to the same calls.
+    has_literals : bool
+        True if the code called `torch.tensor`, which reads other tensors unseen.
     """
 
     def __init__(self) -> None:
@@ -69,6 +71,7 @@ class Tape(OperatorMode):
         self.specs: dict[Slot, MaskSpec] = {}
         self.backups: list[tuple[Tensor, Tensor]] = []
         self.is_straight = self._is_sound = True
+        self.has_literals = False
         # Holding every tensor of a pass would take many times the memory of running it.
         self.computed = WeakIdKeyDictionary()  # tensors that the pass computed
         self._slots = WeakIdKeyDictionary()
@@ -112,6 +115,7 @@ class Tape(OperatorMode):
         outputs = list_tensors(result)
         leaves_torch = name_of(func) == _BEFORE_NUMPY or list_tensors(result, _NUMBERS)
         self.is_straight &= not leaves_torch
+        self.has_literals |= name_of(func) == "lift_fresh"
         for tensor in outputs:
             self.computed[tensor] = True
         if is_recorded:

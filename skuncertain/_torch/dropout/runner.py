@@ -193,14 +193,14 @@ class PassRunner:
         return self._forward(tiled, masks, 0)[0].reshape(n_passes, n_rows, -1)
 
     @torch.inference_mode()
-    def prepare(self, batch: Batch, n_rows: int) -> Prepared:
+    def prepare(self, batch: Batch, other: Batch, n_rows: int) -> Prepared:
         """Record the tiled passes of a batch, for later ones of the same shape."""
         n_values = self._profile.n_values * n_rows * self._n_passes
         if not self._is_worth_tiling(n_rows) or n_values > _BATCH_VALUES // 4:
             raise CannotReplay("The passes take longer than the calls around them.")
         form = n_rows, self._profile.shapes, self._n_passes
         return Prepared(
-            self._batches.net, self._copy, lambda b: self._tile(b, *form), batch
+            self._batches.net, self._copy, lambda b: self._tile(b, *form), batch, other
         )
 
     def _run_alone(self, row: int) -> Tensor:
@@ -285,7 +285,8 @@ class PassRunner:
             part = batch if size == n_rows else map_tensors(itemgetter(rows), batch)
             if self._body is None and n_rows >= _FEWEST_PARTS * size:
                 with attempt("recording the layers before the first mask"):
-                    body = Prepared(self._batches.net, self._copy, body, part)
+                    last = map_tensors(itemgetter(slice(-size, None)), batch)
+                    body = Prepared(self._batches.net, self._copy, body, part, last)
                 self._body = body
             try:
                 parts.append(body(map_tensors(torch.clone, part))[start - first :])

@@ -82,16 +82,16 @@ def find_hub(module: nn.Module) -> Hub | None:
         module = module.module
     if hasattr(module, "get_base_model"):  # of PEFT, whose adapters lie in that model
         return Hub(module.get_base_model(), True)
-    for part in module.modules():
-        if hasattr(vars(part).get("config"), "id2label") or (
-            part is module and hasattr(part, "config")
-        ):
-            inside = set(map(id, part.parameters()))
-            others = (w for w in module.parameters() if id(w) not in inside)
-            return (
-                None if any(w.ndim > 1 for w in others) else Hub(part, part is module)
-            )
-    return None
+    hubs = [p for p in module.modules() if hasattr(vars(p).get("config"), "id2label")]
+    if not hubs:
+        return Hub(module, True) if hasattr(module, "config") else None
+    # The module may pass the model's configuration on, or hold a twin, as for an EMA.
+    owner = next((p for p in hubs if hasattr(p, "base_model_prefix")), hubs[0])
+    twins = (p for p in hubs if type(p) is type(owner) and p.config == owner.config)
+    inside = {id(weight) for part in twins for weight in part.parameters()}
+    if any(w.ndim > 1 for w in module.parameters() if id(w) not in inside):
+        return Hub(module, True) if hubs[0] is module else None
+    return Hub(owner, module in (owner, hubs[0]))
 
 
 _PARALLEL = nn.DataParallel, nn.parallel.DistributedDataParallel

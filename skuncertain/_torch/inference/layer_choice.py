@@ -51,6 +51,8 @@ def _earlier_layers(net: Net, X: Data, last: str) -> list[str]:
     """
     batches, flat, pooled = Batches(net, X), dict[str, None](), dict[str, None]()
     (batch, n_rows), called = batches.split(np.arange(min(2, batches.n_rows)))[0], set()
+    # A mean over other positions would count padding that the net may ignore.
+    is_image = any(x.ndim > 3 and x.is_floating_point() for x in list_tensors(batch[0]))
 
     def note(name: str, layer: nn.Module, args: tuple) -> None:
         shape: Any = next((x.shape for x in list_tensors(args) if not x.is_nested), ())
@@ -59,8 +61,10 @@ def _earlier_layers(net: Net, X: Data, last: str) -> list[str]:
             return
         if len(shape) == 2 and shape[0] == n_rows and shape[1] <= _WIDEST:
             flat[name] = None
-        elif hasattr(layer, "in_channels") or (
-            len(shape) == 3 and mask_in(batch[0], shape[1:2]) is not None
+        elif (is_image and hasattr(layer, "in_channels")) or (
+            len(shape) == 3
+            and hasattr(layer, "in_features")
+            and mask_in(batch[0], shape[1:2]) is not None
         ):
             pooled[name] = None
 

@@ -174,3 +174,26 @@ def test_many_classes_are_pruned(hidden, caplog):
         found = model.sample_proba(X)
     assert "Pruning" in caplog.text
     assert_allclose(found[:, -3:], model.sample_proba(X[-3:]), rtol=1e-4)
+
+
+class Counts(Plain):
+    def forward(self, X):
+        return super().forward(
+            X / torch.tensor([row.gt(0).sum() + 1 for row in X])[:, None]
+        )
+
+
+def test_a_tensor_that_is_built_from_the_rows_is_not_kept():
+    model = warmed(Counts())
+    for row in (abs(X[:1]), -abs(X[:1])):
+        assert_as_in_a_batch(model, row)
+
+
+def test_code_that_is_reloaded_in_place_counts(monkeypatch):
+    def forward(self, X):
+        return self.last(nn.functional.dropout(self.first(X), 0.3, self.training))
+
+    model = warmed(Plain())
+    before = model.sample_proba(X[:1])
+    monkeypatch.setattr(Plain.forward, "__code__", forward.__code__)
+    assert abs(model.sample_proba(X[:1]) - before).max() > 1e-3
