@@ -51,7 +51,7 @@ class FitData:
         return part
 
     def to_store(self, rows: Array, at_most: int, rng: np.random.RandomState) -> Array:
-        """Sample some of these rows to take means of, without copies or weights of 0."""
+        """Sample these rows to take means of, without copies or weights of 0."""
         rows = rows if self.weights is None else rows[self.weights[rows] > 0]
         if self.groups is None:
             rows = rows[np.unique(self.units[rows], return_index=True)[1]]
