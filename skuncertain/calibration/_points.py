@@ -100,8 +100,8 @@ class ClassPoints:
             return features
         xp = namespace(features)
         limits = xp.asarray(self.limits)
-        features = xp.minimum(xp.maximum(features, -limits), limits)
-        if is_tensor(features) or np.isnan(features.sum()):
+        features = features.clip(-limits, limits)
+        if is_tensor(features) or np.isnan(features.max()):
             return xp.where(xp.isnan(features), 0, features)
         return features
 

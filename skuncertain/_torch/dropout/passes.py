@@ -24,10 +24,11 @@ from .masks import Masks, MaskSpec, Uniforms
 from .operators import FixedDropout
 from .plan import MUTED_NOISE, Decisions, DropoutPlan, make_plan
 from .prepared import calls_only_its_module
-from .runner import FEW_ROWS, ROW_BY_ROW, PassRunner
+from .runner import ROW_BY_ROW, PassRunner
 
 _MANY_CLASSES = 512  # from here on, a softmax in float64 would cost more than the net
 _MOST_PREPARED = 32  # shapes of input, for each net
+_PREPARED_ROWS = 16  # with more, the arithmetic outweighs the calls around it
 
 HARMLESS = MUTED_NOISE, ROW_BY_ROW  # the caveats that leave the passes right
 
@@ -112,7 +113,7 @@ class Passes:
 
     def _prepared_key(self, batches: Batches) -> Hashable:
         """Return what a recording depends on besides the module, if one may serve."""
-        if batches.n_rows > FEW_ROWS or type(self) is not Passes:
+        if batches.n_rows > _PREPARED_ROWS or type(self) is not Passes:
             return None
         if not (batches.is_sliced and calls_only_its_module(self._net)):
             return None

@@ -36,7 +36,7 @@ from .replay import CannotReplay, Tape
 
 _BATCH_VALUES = 2**22  # a small module gets larger batches, up to this many numbers
 _ROWS_WORTH_PRUNING, _HEAD_ROWS = 256, 1024
-FEW_ROWS = 3
+_FEW_ROWS = 3
 _FEWEST_PARTS = (
     8  # with fewer, setting up the parts of a batch costs more than it saves
 )
@@ -67,7 +67,7 @@ class PassRunner:
 
         # A few rows, such as one sentence of a new length, are not worth a new profile.
         shapes = batches.row_shapes()
-        key = tuple(map(len, shapes)) if batches.n_rows <= FEW_ROWS else shapes
+        key = tuple(map(len, shapes)) if batches.n_rows <= _FEW_ROWS else shapes
         if (name := (type(self).__name__, key)) not in plan.profiles:
             plan.profiles[name] = self._run_first_row()
         self._profile: RowProfile = plan.profiles[name]

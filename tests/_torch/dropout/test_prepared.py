@@ -75,11 +75,11 @@ def warmed(module, rows=X[:1], **options):
 
 
 def assert_as_in_a_batch(model, row):
-    expected = model.sample_proba(np.repeat(row, 9, axis=0))[:, :1]
+    expected = model.sample_proba(np.repeat(row, 17, axis=0))[:, :1]
     assert_allclose(model.sample_proba(row), expected, atol=1e-6)
 
 
-@pytest.mark.parametrize("n_rows", [1, 3])
+@pytest.mark.parametrize("n_rows", [1, 10])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("kind", [Plain, toys.Dense, None])
 def test_recorded_passes_equal_the_general_ones(kind, dtype, n_rows, replays):
