@@ -227,7 +227,7 @@ class Batches:
         return self._cast(next(self._load(take_rows(self._X, rows), len(rows)))[1])
 
     @property
-    def form(self) -> Hashable:
+    def form(self) -> tuple:
         """The names, shapes and dtypes of X's arrays, if X `is_sliced`."""
         named: Any = self._X.items() if isinstance(self._X, dict) else [(None, self._X)]
         return tuple([(name, array.shape, array.dtype) for name, array in named])

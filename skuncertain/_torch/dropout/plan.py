@@ -43,7 +43,9 @@ class DropoutPlan(NamedTuple):
     only: Patterns | None
     tried: Branches
     caveats: tuple[str, ...]  # what the user should know about the passes
-    profiles: dict[Hashable, Any]  # a `RowProfile` for each shape of row
+    profiles: dict[
+        Hashable, Any
+    ]  # a `RowProfile` for each shape of row, and recordings
 
     def is_on(self, branch: TrainingBranch) -> bool:
         return self.verdicts.get(branch.key, False)

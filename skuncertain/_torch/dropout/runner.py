@@ -29,7 +29,7 @@ from ..tensors import Batch, agree, map_tensors, new_empty
 from .masks import Masks, MaskSpec, RowsNotFound, Shape, TiledMasks, Uniforms
 from .operators import FirstMask, FixedDropout, UpToDropout
 from .plan import DropoutPlan
-from .prepared import Prepared
+from .prepared import Prepared, calls_only_its_module
 from .profiles import MeasuringTape, RowProfile
 from .pruning import DenseStack, Pruner, find_dense_stack, is_whole_pass
 from .replay import CannotReplay, Tape
@@ -61,7 +61,7 @@ class PassRunner:
         self._uniforms, self._n_passes = uniforms, uniforms.n_passes
         self._pruner = Pruner()
         self._whole_dense: tuple[DenseStack, Masks] | None = None
-        self._body: Callable[[Batch], Tensor] | None = None
+        self._known = plan.profiles
         self._body_rows = 0  # if set, the most rows to run up to the first mask at once
         self._rows_first = True  # the guess to try first; see `Masks`
 
@@ -264,7 +264,7 @@ class PassRunner:
         dense = find_dense_stack(tape) if self._prunes else None
         if dense is not None and self._is_whole(dense, tape) and not masks.guessed:
             logger.debug("Pruning all passes of the later rows.")
-            self._whole_dense, self._body = (dense, masks), None
+            self._whole_dense = dense, masks
         return tape, output, dense
 
     def _resume_dense(
@@ -279,21 +279,33 @@ class PassRunner:
         (dense, masks), parts = self._whole_dense, []
         if (size := masks.n_rows) != n_rows and not (self._body_rows and size < n_rows):
             return None
-        body = self._body or partial(self._run_body, dense, masks)
+        body = self._body_for(dense, masks, batch, n_rows)
         for start in range(0, n_rows, size):
             rows = slice(first := min(start, n_rows - size), first + size)
             part = batch if size == n_rows else map_tensors(itemgetter(rows), batch)
-            if self._body is None and n_rows >= _FEWEST_PARTS * size:
-                with attempt("recording the layers before the first mask"):
-                    last = map_tensors(itemgetter(slice(-size, None)), batch)
-                    body = Prepared(self._batches.net, self._copy, body, part, last)
-                self._body = body
             try:
                 parts.append(body(map_tensors(torch.clone, part))[start - first :])
             except CannotReplay:
                 return None
         whole = torch.cat(parts) if len(parts) > 1 else parts[0]
         return dense._replace(first_input=whole), masks
+
+    def _body_for(
+        self, dense: DenseStack, masks: Masks, batch: Batch, n_rows: int
+    ) -> Callable[[Batch], Tensor]:
+        """Return what runs a part up to the first mask: a recording, if it is safe."""
+        body, size = partial(self._run_body, dense, masks), masks.n_rows
+        if not (self._body_rows and calls_only_its_module(self._batches.net)):
+            return body
+        names = [(name, dtype) for name, _, dtype in self._batches.form]
+        key = "body", size, *names, *self._batches.row_shapes()
+        if key not in self._known and n_rows >= _FEWEST_PARTS * size:
+            self._known[key], ends = None, (slice(size), slice(-size, None))
+            parts = (map_tensors(itemgetter(rows), batch) for rows in ends)
+            with attempt("recording the layers before the first mask"):
+                self._known[key] = Prepared(self._batches.net, self._copy, body, *parts)
+        known = self._known.get(key)
+        return known if known and known.is_current() else body
 
     def _run_body(self, dense: DenseStack, masks: Masks, batch: Batch) -> Tensor:
         """Return what the first dropout receives. The batch may be overwritten."""
