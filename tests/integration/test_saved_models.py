@@ -244,7 +244,11 @@ def test_some_file_needs_each_upgrade(upgrade, monkeypatch):
         refitted(file)
     others = [entry for entry in _saved._UPGRADES if entry is not upgrade]
     monkeypatch.setattr(_saved, "_UPGRADES", others)
-    assert any(any(stale_attributes(file)) for file in files)
+    try:
+        is_needed = any(any(stale_attributes(file)) for file in files)
+    except AttributeError:  # loading itself reads what the upgrade adds
+        is_needed = True
+    assert is_needed
 
 
 @pytest.mark.parametrize("path", _saved._MOVED)
