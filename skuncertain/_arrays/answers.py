@@ -111,8 +111,11 @@ def as_target(
 def _label_names(frame: Any) -> list[Any]:
     """Return a frame's names, or the last of their levels that tells them apart."""
     names = column_names(frame)
-    levels = zip(*names, strict=True) if {*map(type, names)} == {tuple} else ()
-    return [names, *[[*each] for each in levels if len({*each}) == len(each)]][-1]
+    if {*map(type, names)} == {tuple}:
+        for level in reversed(list(zip(*names, strict=True))):
+            if len(set(level)) == len(level):
+                return list(level)
+    return names
 
 
 def order_by_name(scores: Any, y: Any, labels: Any) -> Array | None:

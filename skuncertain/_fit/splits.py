@@ -28,9 +28,8 @@ class Need(NamedTuple):
     promises: bool = False  # they must be a random sample that chose nothing else
     is_neutral: bool = False  # it cannot change which rows a promise around it accepts
     stores_rows: bool = False  # it also stores other rows, which these must not be
-    memorises: bool = (
-        False  # around a frozen model it stores them, and knows them after
-    )
+    # Around a frozen model it stores these very rows, so no later step may use them.
+    memorises: bool = False
     is_optional: bool = False  # it is not worth a holdout of its own
     takes_unlabelled: bool = False  # it reads the rows without a label too
 

@@ -95,9 +95,10 @@ class Prepared:
         batch: Batch,
         other: Batch,
     ) -> None:
-        """Record `run`, which calls the copy, and check the result on another batch."""
-        if not calls_only_its_module(net):
-            raise CannotReplay("Other code than the module's may change the output.")
+        """Record `run`, which calls the copy, and check the result on another batch.
+
+        The caller must check `calls_only_its_module`, now and before each use.
+        """
         self._forwards, tape = _forwards_of(net.module_), Tape()
         # Each input needs memory of its own, or the tape could not tell them apart.
         inputs, held = map_tensors(torch.clone, batch), reachable(copy.modules)

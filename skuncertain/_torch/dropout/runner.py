@@ -4,7 +4,8 @@ The general path calls the module once for each pass. There are three fast paths
 repeats a few rows once for each pass, and runs them as one batch. Replaying records one
 pass, and repeats only the operators that depend on a mask. Pruning also skips the
 dropped units of dense layers. A fast path is used only after it has reproduced the
-general path on a real row.
+general path on a real row. Where that is safe, `Prepared` keeps the operators of tiled
+passes, or of the layers before the first mask, for later rows.
 """
 
 import math
@@ -37,9 +38,7 @@ from .replay import CannotReplay, Tape
 _BATCH_VALUES = 2**22  # a small module gets larger batches, up to this many numbers
 _ROWS_WORTH_PRUNING, _HEAD_ROWS = 256, 1024
 _FEW_ROWS = 3
-_FEWEST_PARTS = (
-    8  # with fewer, setting up the parts of a batch costs more than it saves
-)
+_FEWEST_PARTS = 8  # with fewer, splitting a batch costs more than it saves
 _CACHED_VALUES = 2**19  # larger activations leave the cache, and cause page faults
 _CACHE_LINE = 16  # in float32 values; products run faster on rows in whole lines
 _EFFICIENT_ROWS = 128  # with fewer, a product spends its time loading the weights
